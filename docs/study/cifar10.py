@@ -12,12 +12,12 @@ def get_config(preset: str = "mit_a") -> ConfigDict:
     config.data.std = (0.229, 0.224, 0.225)
     config.data.flip = True
     config.data.crop_padding = 4
-    config.data.train_limit = 2500
+    config.data.train_limit = 5000
     config.data.val_size = 5000
     config.model.width = 16
     # It leaves the blocks a sixteenth of the pixels, which pays for the epochs.
     config.model.stem = "imagenet"
     config.batch_size = 64
     config.learning_rate = 0.05
-    config.num_epochs = 50
+    config.num_epochs = 100
     return config

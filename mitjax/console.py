@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from mitjax.errors import Interrupted, RunError, UserError, is_disk_full
 
 _shows_progress = True
+_warned: set[str] | None = None
 
 
 class _Stderr:
@@ -49,7 +50,21 @@ def hide_progress() -> None:
 
 
 def warn(message: str) -> None:
+    if _warned is not None:
+        if message in _warned:
+            return
+        _warned.add(message)
     note(f"warning: {message}")
+
+
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    global _warned
+    _warned = set()
+    try:
+        yield
+    finally:
+        _warned = None
 
 
 def progress_bar(**options: Any) -> tqdm:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from mitjax import console
 from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config, split_spec
 from mitjax.config.overrides import apply_override
@@ -54,6 +55,7 @@ def parse_axes(backbones: str | None, methods: str | None, varied: Sequence[str]
     return axes
 
 
+@console.each_warning_once()
 def expand(spec: str, overrides: Mapping[str, str], axes: Axes, workdir: str) -> list[Cell]:
     """Checks every cell. The seeds of a model come in a row, so that they can share a compilation."""
     file, preset = split_spec(spec)

@@ -116,6 +116,15 @@ def test_values_that_change_nothing_make_no_run():
     ]
 
 
+def test_a_warning_that_many_cells_share_is_given_once_a_sweep(capsys):
+    for _ in range(2):
+        expand(methods="erm,label_smoothing", vary=["method.alpha=0.5,1,2"])
+        assert capsys.readouterr().err.splitlines() == [
+            f"warning: The preset {name} does not use method.alpha; ignoring it."
+            for name in ("erm", "label_smoothing")
+        ]
+
+
 def test_any_value_gets_a_folder_of_its_own_inside_the_sweep():
     paths = f"data.path=../../a b,..%2F..%2Fa b,{'x' * 300}1,{'x' * 300}2"
     grid = expand(vary=[paths, "decay_at=(0.5,0.75),[0.5]"])

@@ -52,8 +52,7 @@ def _report(arguments: argparse.Namespace) -> None:
     methods = dict.fromkeys(method for section in sections for method in section.methods)
     if arguments.against and baseline not in methods:
         raise unknown("method", baseline, methods)
-    blocks = list(document.compose(sections, notes, baseline))
-    plots = [block for block in blocks if isinstance(block, document.Plots)]
+    plots = [document.Plots(section, backbone) for section in sections for backbone in section.backbones]
     if figure and not 0 < len(plots) <= _MOST_PANELS:
         raise UserError(
             f"--figure draws 1 to {_MOST_PANELS} backbones, and {root} has finished runs of {len(plots)}. "
@@ -61,7 +60,10 @@ def _report(arguments: argparse.Namespace) -> None:
         )
 
     writers = {"markdown": formats.markdown, "latex": formats.latex, "html": formats.page}
-    text = spreadsheet.to_csv(sections, notes, baseline) if chosen == "csv" else writers[chosen](blocks)
+    if chosen == "csv":
+        text = spreadsheet.to_csv(sections, notes, baseline)
+    else:
+        text = writers[chosen](document.compose(sections, notes, baseline))
     files = {out: text.encode()} if out else {}
     if figure:
         from mitjax.reporting import figures

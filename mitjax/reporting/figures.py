@@ -69,6 +69,7 @@ def _draw_panel(panel: SubFigure, plots: Plots) -> None:
     by_temperature.minorticks_off()
     accuracy.set(title="Validation accuracy", xlabel="Epoch")
     nll.set(title="Validation NLL, unscaled", xlabel="Epoch")
+    _crop_first_epochs(nll)
     if floors := [floor for seeds in column.values() for floor in seeds.values("noise_floor")]:
         trade_off.axvspan(0, float(np.mean(floors)), color="0.9", zorder=0)
     trade_off.set(
@@ -104,6 +105,14 @@ def _draw_curve(axis: Axes, seeds: Seeds, key: str, style: dict[str, Any]) -> No
         epochs = np.arange(1, length + 1)
         axis.plot(epochs, values.mean(0), marker="o" if length == 1 else "", **style)
         axis.fill_between(epochs, values.min(0), values.max(0), color=style["color"], alpha=0.12, linewidth=0)
+
+
+def _crop_first_epochs(axis: Axes) -> None:
+    """Fits the axis to all but the first twentieth of each curve, which would flatten the rest."""
+    curves = [np.asarray(line.get_ydata(), float) for line in axis.lines]
+    later = [value for curve in curves for value in curve[len(curve) // 20 :] if np.isfinite(value)]
+    if later and (margin := 0.1 * (max(later) - min(later))):
+        axis.set_ylim(min(later) - margin, max(later) + margin)
 
 
 def _label(text: str, longest: int) -> str:

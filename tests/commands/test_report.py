@@ -16,7 +16,7 @@ import mitjax
 from mitjax import report
 from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config
-from mitjax.reporting import formats, paper
+from mitjax.reporting import figures, formats, paper
 from mitjax.reporting.document import Table
 
 AWKWARD = ["=1+1", "a|b_c", "<script>x</script>", "_x_ $\\frac{$ 50% #&~^", "[é] 名\nline"]
@@ -167,6 +167,17 @@ def test_names_stay_text_in_csv_and_html(awkward, capsys):
     assert not {"script", "b"} & {name for name, _ in tags}
     links = [value for _, attributes in tags for key, value in attributes if key in ("src", "href")]
     assert [link.partition(",")[0] for link in links] == ["data:", "data:image/png;base64"]
+
+
+def test_a_wild_first_epoch_does_not_flatten_the_nll_curve(tmp_path, monkeypatch, capsys):
+    save_run(tmp_path / "run")
+    curve = [50.0, None, *np.linspace(2, 1, 38)]
+    (tmp_path / "run" / "metrics.jsonl").write_text("\n".join(json.dumps({"val_nll": v}) for v in curve))
+    drawn = []
+    monkeypatch.setattr(figures, "render", lambda figure, _: drawn.append(figure) or b"")
+    printed(capsys, tmp_path / "run", "--figure", tmp_path / "plots.png")
+    (axis,) = (axis for axis in drawn[0].axes if "NLL" in axis.get_title())
+    assert axis.get_ylim() == pytest.approx((0.9, 2.1))
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -46,7 +46,7 @@ def first_step() -> None:
     launched = time.perf_counter()
     import workload
 
-    import mitjax.experiments.run  # noqa: F401  (all that the command imports)
+    import mitjax.runs.experiment  # noqa: F401  (all that the command imports)
     from mitjax.training import compilation, cpu_memory
     from mitjax.training.devices import Devices
     from mitjax.training.trainer import Trainer, Votes
@@ -80,7 +80,7 @@ def tpu() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     import workload
 
-    from mitjax.experiments.planning import describe_slice
+    from mitjax.runs.planning import describe_slice
     from mitjax.training.trainer import Trainer
 
     cycles = {}

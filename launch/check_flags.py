@@ -2,10 +2,10 @@
 
 import sys
 
-from mitjax import console
-from mitjax.config.arguments import parse_with_config
+from mitjax.commands.common import exit_status
+from mitjax.commands.config_flags import parse_with_config
+from mitjax.commands.train import _parser
 from mitjax.config.loading import load_config
-from mitjax.main import _parser
 
 
 def _check() -> None:
@@ -14,4 +14,4 @@ def _check() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(console.exit_status(_check))
+    sys.exit(exit_status(_check))

@@ -1,16 +1,11 @@
-"""What every command shares: results on standard output, all else on standard error, and exit statuses."""
+"""Notes, warnings and progress bars. They go to standard error, since standard output is for results."""
 
-import argparse
 import contextlib
-import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
-
-from mitjax.errors import Interrupted, RunError, UserError, is_disk_full
 
 _shows_progress = True
 _warned: set[str] | None = None
@@ -78,42 +73,3 @@ def progress_bar(**options: Any) -> tqdm:
         dynamic_ncols=True,
         **options,
     )
-
-
-def make_parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        prog=f"mitjax {command}",
-        description=description,
-        epilog=f"example:\n  {example}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-
-
-def exit_status(work: Callable[[], None]) -> int:
-    """Runs a command's work, and turns the failures that we can explain into a message and a status."""
-    try:
-        work()
-        sys.stdout.flush()
-    except UserError as error:
-        note(f"error: {error}")
-        return 2
-    except RunError as error:
-        note(f"error: {error}")
-        return 1
-    except Interrupted as stop:
-        note(str(stop))
-        return 128 + stop.signal_number
-    except KeyboardInterrupt:
-        note("Interrupted.")
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except Exception as error:
-        if not is_disk_full(error):
-            raise
-        note(f"error: The disk is full ({error}). Free some space, then run the same command again.")
-        return 1
-    return 0

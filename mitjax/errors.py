@@ -4,6 +4,7 @@ import difflib
 import errno
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class UserError(ValueError):
@@ -20,6 +21,13 @@ class Interrupted(BaseException):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+class Caveat(NamedTuple):
+    """A warning that is stored with results. If it `affects_predictions`, `predict` repeats it."""
+
+    text: str
+    affects_predictions: bool = True
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:

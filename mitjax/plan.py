@@ -1,59 +1,6 @@
-"""Compile one training step for a TPU slice, without data, chips or a network, and report its cost."""
+"""`python -m mitjax.plan` is `mitjax plan`."""
 
-import json
-import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from mitjax import console
-from mitjax.config.arguments import parse_with_config
-from mitjax.errors import UserError
-
-
-def _format(plan: Mapping[str, Any]) -> str:
-    peak = "unknown" if plan["bytes_per_device"] is None else f"{plan['bytes_per_device'] / 2**30:.3g} GiB"
-    verdict = "it fits" if plan["fits"] else "it does not fit; lower batch_size or use more chips"
-    rows = {
-        "Slice": f"{plan['topology']}, {plan['devices']} chips, {plan['dtype']}",
-        "Batch per chip": f"{plan['pairs_per_device']} images or pairs",
-        "Peak memory per chip": f"{peak} of {plan['memory_per_device'] / 2**30:.0f} GiB: {verdict}",
-    }
-    if plan["fits"]:
-        rows["Work per chip"] = f"{plan['flops_per_device'] / 1e9:.4g} GFLOP a step"
-        exchanges = [
-            f"{x['count']} × {kind}, {x['bytes'] / 2**20:.1f} MiB" for kind, x in plan["collectives"].items()
-        ]
-        rows["Collectives"] = "; ".join(exchanges) or "none"
-    return "\n".join(f"{name:<22}{value}" for name, value in rows.items()) + "\n\nCompiled, not run."
-
-
-def _plan(argv: Sequence[str] | None) -> None:
-    example = "python -m mitjax.plan --config=configs/tinyimagenet.py:mit_a --topology=v5e:4x4"
-    parser = console.make_parser("plan", __doc__, example)
-    parser.add_argument("--topology", metavar="TPU:SHAPE", help="such as v5e:4x4, v6e:2x4 or v4:2x2x2")
-    parser.add_argument("--classes", type=int, metavar="N", help="the number of classes in your own data")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    arguments = parse_with_config(parser, argv)
-    if arguments.topology is None:
-        raise UserError("No slice was named. Add one, such as --topology=v5e:4x4.")
-
-    import jax
-
-    # Before anything touches a device: with the TPU compiler installed, JAX would look for real chips.
-    jax.config.update("jax_platforms", "cpu")
-    from mitjax.config.loading import load_config
-    from mitjax.experiments.planning import plan
-
-    config = load_config(arguments.config, arguments.overrides)
-    result = plan(config, arguments.topology, arguments.classes)
-    for warning in result["warnings"]:
-        console.warn(warning)
-    print(json.dumps(result, indent=2) if arguments.json else _format(result))
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return console.exit_status(lambda: _plan(argv))
-
+from mitjax.commands.plan import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mitjax.errors import UserError
+from mitjax.text import shortlist
 
 MAX_BINS = 1000
 
@@ -135,9 +136,3 @@ def _from_text(labels: list[str], class_names: Sequence[str] | None, locate: Loc
     if class_names:
         remedy = f"The classes are {shortlist(class_names)}. Correct the label, or name them with --classes"
     raise UserError(f"The label in {locate(row)} is {labels[row][:60]!r}, which is no known class. {remedy}.")
-
-
-def shortlist(names: Sequence[str], most: int = 12) -> str:
-    """Users' names for a message: quoted, so that control characters stay text."""
-    shown = ", ".join(repr(name[:40]) for name in names[:most])
-    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -88,6 +88,19 @@ class Predictions(TopLabel):
         return weights
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelPredictions:
+    """One model's test and validation rows. `kind` and `assumed` say how they were read."""
+
+    name: str
+    test: TopLabel
+    val: Predictions | None
+    class_names: Sequence[str] | None
+    kind: str
+    assumed: list[str]
+    warnings: list[str]
+
+
 def from_logits(
     logits: ArrayLike,
     labels: ArrayLike,

@@ -11,8 +11,8 @@ from mitjax.config.overrides import apply_override
 from mitjax.config.user_code import Function, running
 from mitjax.config.validation import apply_preset, validate
 from mitjax.errors import UserError, unknown
+from mitjax.files import user_path
 from mitjax.models.architectures import ARCHITECTURES
-from mitjax.paths import user_path
 
 _NAME_FIELD = "{name}"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mitjax.errors import UserError
-from mitjax.paths import user_path
+from mitjax.files import user_path
 
 
 class Function(NamedTuple):

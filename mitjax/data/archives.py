@@ -1,36 +1,27 @@
-"""Unpacks zip and tar archives, known by their content, without trusting the names inside."""
+"""Unpacks zip and tar archives, known by their content."""
 
+import contextlib
 import lzma
-import posixpath
-import re
 import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PureWindowsPath
 
 _DAMAGE = (EOFError, KeyError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 _ZIP_SIGNATURE = b"PK"
+_HAS_UTF8_NAME = 0x800
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Writes the archive's files, and never a link, under `folder`. Raises `ValueError` if it is unfit."""
+    """Raises `ValueError` if the archive is damaged, too large for the disk, or reaches out of `folder`."""
     with archive.open("rb") as file:
         is_zip = file.read(2) == _ZIP_SIGNATURE and not tarfile.is_tarfile(archive)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        for name, size, content in _zip_members(archive) if is_zip else _tar_members(archive):
-            if "__MACOSX" in name.split("/"):
-                continue
-            if size > shutil.disk_usage(folder).free:
-                raise ValueError(
-                    f"its member {name!r} needs {size:,} bytes, more than data.cache_dir has free"
-                )
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with (folder / name).open("wb") as target:
-                shutil.copyfileobj(content, target)
+        (_unzip if is_zip else _untar)(archive, folder)
+    except tarfile.FilterError as error:
+        raise ValueError(f"a member is no plain file, or points outside its folder ({error})") from error
     except _DAMAGE as error:
         reason = str(error).splitlines()[0].rstrip(":") if str(error) else type(error).__name__
         raise ValueError(f"it is truncated, damaged or not a zip or tar archive ({reason})") from error
@@ -38,33 +29,27 @@ def unpack(archive: Path, folder: Path) -> None:
         raise ValueError(
             f"it is encrypted, or packed in a way that Python cannot unpack ({error})"
         ) from error
+    shutil.rmtree(folder / "__MACOSX", ignore_errors=True)
 
 
-def _zip_members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+def _unzip(archive: Path, folder: Path) -> None:
     with zipfile.ZipFile(archive) as zipped:
         for member in zipped.infolist():
-            name = _inside(_zip_name(member))
-            if not member.filename.endswith(("/", "\\")):
-                with zipped.open(member) as content:
-                    yield name, member.file_size, content
+            # Many tools write UTF-8 names without the flag that says so.
+            if not member.flag_bits & _HAS_UTF8_NAME:
+                with contextlib.suppress(UnicodeError):
+                    member.filename = member.filename.encode("cp437").decode()
+            member.filename = _checked_name(member.filename, member.file_size, folder)
+            zipped.extract(member, folder)
 
 
-def _zip_name(member: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 names without the flag that says so, and Python then reads code page 437."""
-    try:
-        return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
-    except UnicodeError:
-        return member.filename
+def _untar(archive: Path, folder: Path) -> None:
+    def safe(member: tarfile.TarInfo, path: str) -> tarfile.TarInfo | None:
+        name = _checked_name(member.name, member.size, folder)
+        return tarfile.data_filter(member.replace(name=name, deep=False), path)
 
-
-def _tar_members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
     with tarfile.open(archive) as tar:
-        for member in tar:
-            name = _inside(member.name)
-            if member.issym() or member.islnk():
-                _inside(posixpath.join(posixpath.dirname(name) if member.issym() else "", member.linkname))
-            if content := tar.extractfile(member):
-                yield name, member.size, content
+        tar.extractall(folder, filter=safe)
         # tarfile takes a cut between members for the end, and leaves the compression's checksum unread.
         tar.fileobj.seek(tar.offset)
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -73,8 +58,10 @@ def _tar_members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
             pass
 
 
-def _inside(name: str) -> str:
-    plain = posixpath.normpath(name.replace("\\", "/"))
-    if re.match(r"/|[A-Za-z]:/|\.\.(/|$)", plain):
+def _checked_name(name: str, size: int, folder: Path) -> str:
+    """Refuses a name that Python would silently move into the folder, where it might pass for a class."""
+    if PureWindowsPath(name).root or ".." in PureWindowsPath(name).parts:
         raise ValueError(f"its member {name!r} points outside the archive's folder")
-    return plain
+    if size > shutil.disk_usage(folder).free:
+        raise ValueError(f"its member {name!r} needs {size:,} bytes, more than data.cache_dir has free")
+    return name.replace("\\", "/")  # Some Windows tools write backslashes.

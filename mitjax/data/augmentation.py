@@ -31,9 +31,9 @@ class Preprocessing:
         mean, std = (jax.lax.broadcast_to_rank(jnp.float32(v), images.ndim) for v in (self.mean, self.std))
         return (images / 255 - mean) / std
 
-    def augment(self, key: jax.Array, images: jax.Array, places: jax.Array) -> jax.Array:
-        """Augments and normalises. An image's draw depends on its place in the global batch alone."""
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+    def augment(self, key: jax.Array, images: jax.Array, positions: jax.Array) -> jax.Array:
+        """Augments and normalises. An image's draw depends on its position in the global batch alone."""
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
         return self.normalize(jax.vmap(self._augment_one)(keys, images))
 
     def _augment_one(self, key: jax.Array, image: jax.Array) -> jax.Array:

@@ -17,12 +17,12 @@ T = TypeVar("T")
 _ORDER_STREAM, _PAIRING_STREAM = 1, 2
 
 
-class Side(NamedTuple):
-    """One side of a batch's pairs: raw pixels, labels, and each image's place in the global batch."""
+class RawExamples(NamedTuple):
+    """One side of a batch's pairs: raw pixels, labels, and each image's position in the global batch."""
 
     images: Any
     labels: Any
-    places: Any
+    positions: Any
 
 
 class Batches:
@@ -38,13 +38,20 @@ class Batches:
         rows = self._order(epoch)[position * self._batch_size :][: self._batch_size]
         return self._pair(np.random.default_rng([self._seed, _PAIRING_STREAM, step]), rows)
 
-    def read(self, step: int, share: Callable[[np.ndarray], np.ndarray]) -> tuple[Side, Side]:
+    def read(self, step: int, share: Callable[[np.ndarray], np.ndarray]) -> tuple[RawExamples, RawExamples]:
         """Pairs the global batch, then reads only the pairs that `share` keeps."""
         rows, a, b = self.pairing(step)
 
         # Both sides in one read, since they mostly hold the same images.
-        places = np.stack([share(side) for side in ([a] if b is a else [a, b])]).astype(np.int32)
-        sides = list(map(Side, self._train.images(rows[places]), self._train.labels[rows[places]], places))
+        positions = np.stack([share(side) for side in ([a] if b is a else [a, b])]).astype(np.int32)
+        sides = list(
+            map(
+                RawExamples,
+                self._train.images(rows[positions]),
+                self._train.labels[rows[positions]],
+                positions,
+            )
+        )
         return sides[0], sides[-1]
 
     def _shuffle(self, epoch: int) -> np.ndarray:

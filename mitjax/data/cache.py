@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -14,7 +14,9 @@ from mitjax import console
 from mitjax.data import archives, download, prepared
 from mitjax.data.source import Source
 from mitjax.errors import UserError, is_disk_full
-from mitjax.paths import user_path
+from mitjax.files import atomically, user_path
+
+_UNPACKED = "incomplete"
 
 
 def prepare(source: Source, path: str | None, cache_dir: str | None) -> prepared.Prepared:
@@ -31,15 +33,23 @@ def prepare(source: Source, path: str | None, cache_dir: str | None) -> prepared
             if source.variant:
                 key = hashlib.sha256(f"{key} {source.variant}".encode()).hexdigest()
 
-        def write(scratch: Path) -> None:
-            with _explained(source, origin):
-                if is_archive:
-                    console.note(f"Unpacking {origin}")
-                    archives.unpack(origin, scratch / "unpacked")
-                contents = source.read(source.select(scratch / "unpacked") if is_archive else files)
-                prepared.write(source.name, contents, scratch / "prepared")
-
-        return _load_or_write(root, key, write)
+        target = root / f"v{prepared.FORMAT_VERSION}-{key[:24]}"
+        if found := prepared.load(target):
+            return found
+        # A killed process may have left unpacked or half-prepared data, which can be large.
+        for leftover in (target, root / _UNPACKED, *root.glob(".*.partial")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with _explained(source, origin), atomically(target) as partial, contextlib.ExitStack() as scratch:
+            if is_archive:
+                console.note(f"Unpacking {origin}")
+                scratch.callback(shutil.rmtree, root / _UNPACKED, ignore_errors=True)
+                archives.unpack(origin, root / _UNPACKED)
+                files = source.select(root / _UNPACKED)
+            partial.mkdir()
+            prepared.write(source.name, source.read(files), partial)
+        written = prepared.load(target)
+        assert written is not None
+        return written
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -50,24 +60,6 @@ def cache_root(cache_dir: str | None) -> Path:
             f"Prepared data is mapped from a disk, not {chosen}. Set data.cache_dir to a local folder."
         )
     return user_path(chosen).absolute() / "mitjax"
-
-
-def _load_or_write(root: Path, key: str, write: Callable[[Path], None]) -> prepared.Prepared:
-    """A preparation appears by one rename, so an interrupted one is never taken for whole."""
-    folder, scratch = root / f"v{prepared.FORMAT_VERSION}-{key[:24]}", root / "incomplete"
-    if found := prepared.load(folder):
-        return found
-    for stale in (folder, scratch):
-        shutil.rmtree(stale, ignore_errors=True)
-    try:
-        (scratch / "prepared").mkdir(parents=True)
-        write(scratch)
-        (scratch / "prepared").rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    written = prepared.load(folder)
-    assert written is not None
-    return written
 
 
 def _origin(source: Source, path: str | None, root: Path) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 from mitjax import console
 from mitjax.data.source import Download
 from mitjax.errors import UserError
+from mitjax.files import atomically
 
 _TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 1 << 20
@@ -20,16 +21,13 @@ def fetch(download: Download, folder: Path) -> Path:
     if target.exists() and file_digest(target, download.algorithm) == download.checksum:
         return target
     folder.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
-    try:
+    with atomically(target) as partial:
         with partial.open("wb") as file:
             file.writelines(_chunks(download))
         found = file_digest(partial, download.algorithm)
         if found != download.checksum:
             raise _failure(download, f"its {download.algorithm} checksum is {found}, not {download.checksum}")
-        return partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    return target
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:

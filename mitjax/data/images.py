@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from mitjax.calibration.table import one_line
 from mitjax.errors import UserError
+from mitjax.text import one_line
 
 MAX_PIXELS = 80_000_000
 # Not all of Pillow's: it reads some, such as EPS, by running another program.
@@ -86,11 +86,6 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def shown(name: str | Path) -> str:
-    """A user's name for something, with whatever a terminal would act on written as an escape."""
-    return one_line(str(name))
-
-
 def _upright(picture: Image.Image) -> Image.Image:
     picture.load()
     # Damaged metadata is no reason to refuse intact pixels.
@@ -133,7 +128,7 @@ def _all_faults(files: Sequence[Path]) -> dict[Path, Exception]:
 
 def _refusal(faults: Mapping[Path, Exception], root: Path | None) -> UserError:
     lines = [
-        shown(f"  {file.relative_to(root) if root else file}: {getattr(error, 'strerror', None) or error}")
+        one_line(f"  {file.relative_to(root) if root else file}: {getattr(error, 'strerror', None) or error}")
         for file, error in list(faults.items())[:_MAX_LISTED]
     ]
     if len(faults) > _MAX_LISTED:

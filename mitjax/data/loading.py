@@ -10,12 +10,13 @@ from ml_collections import ConfigDict
 from mitjax import console
 from mitjax.data import cache, images, splits
 from mitjax.data.catalogue import SOURCES
-from mitjax.data.doubts import doubts
 from mitjax.data.prepared import Prepared
+from mitjax.data.quality import find_caveats
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.sources import custom
-from mitjax.data.sources.own import SizeRange, some
+from mitjax.data.sources.user_data import SizeRange
 from mitjax.errors import UserError
+from mitjax.text import shortlist
 
 _SIZES_FROM_SCRATCH = SizeRange(8, 128)
 # ImageNet's networks shrink an image 32 times, and were trained at 224 pixels.
@@ -44,7 +45,7 @@ def _load_own(data: ConfigDict, sizes: SizeRange) -> splits.Dataset:
     counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
     if lacking := [name for name, count in zip(dataset.class_names, counts, strict=True) if not count]:
         raise UserError(
-            f"After the splits are drawn, training has no image of the class {some(lacking)}. "
+            f"After the splits are drawn, training has no image of the class {shortlist(lacking)}. "
             "Add images, lower data.val_size or raise data.train_limit."
         )
     for title, part in (("test", dataset.test), ("validation", dataset.val)):
@@ -53,10 +54,10 @@ def _load_own(data: ConfigDict, sizes: SizeRange) -> splits.Dataset:
                 f"The data has no {title} split, so one of size {len(part):,} was held out of training, "
                 f"by a stratified draw from data.split_seed={data.split_seed}."
             )
-    warnings = doubts(prepared, dataset)
-    for warning in warnings:
-        console.status(f"warning: {warning}")
-    return dataclasses.replace(dataset, warnings=warnings)
+    caveats = find_caveats(prepared, dataset)
+    for caveat in caveats:
+        console.status(f"warning: {caveat.text}")
+    return dataclasses.replace(dataset, caveats=caveats)
 
 
 def _split(prepared: Prepared, data: ConfigDict, source: Source, stratify: bool) -> splits.Dataset:

@@ -34,8 +34,8 @@ def _read(pixels: np.memmap, rows: np.ndarray, path: Path) -> np.ndarray:
     copy = room[-room.ctypes.data % _ALIGNMENT :][: rows.size * size]
     target, first_copies = copy.data, dict[int, memoryview]()
     with path.open("rb", buffering=0) as file:
-        for place, row in enumerate(rows.ravel().tolist()):
-            part = target[place * size : (place + 1) * size]
+        for position, row in enumerate(rows.ravel().tolist()):
+            part = target[position * size : (position + 1) * size]
             if (first := first_copies.setdefault(row, part)) is not part:
                 part[:] = first
             elif os.preadv(file.fileno(), [part], pixels.offset + row * size) != size:

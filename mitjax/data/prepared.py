@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -114,8 +113,6 @@ def _decode(
             digests[row] = int.from_bytes(hashlib.sha256(pixels).digest()[:8])
             on_bytes(pixels)
             on_image()
-        file.flush()
-        os.fsync(file.fileno())
     on_bytes(labels.tobytes())
     np.save(folder / f"{split}_labels.npy", labels)
     np.save(folder / f"{split}_digests.npy", digests)

@@ -9,7 +9,7 @@ import numpy as np
 from mitjax import console
 from mitjax.data.mapped import take
 from mitjax.data.prepared import Prepared
-from mitjax.errors import UserError
+from mitjax.errors import Caveat, UserError
 
 _TEST_SHARE = 0.2
 _CHUNK_BYTES = 8 << 20
@@ -27,15 +27,15 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def images(self, places: np.ndarray | slice) -> np.ndarray:
-        return take(self.pixels, self.rows[places])
+    def images(self, positions: np.ndarray | slice) -> np.ndarray:
+        return take(self.pixels, self.rows[positions])
 
-    def subset(self, places: np.ndarray) -> "Split":
-        places = np.sort(places)
-        return Split(self.pixels, self.rows[places], self.labels[places], self.origin)
+    def subset(self, positions: np.ndarray) -> "Split":
+        positions = np.sort(positions)
+        return Split(self.pixels, self.rows[positions], self.labels[positions], self.origin)
 
-    def without(self, places: np.ndarray) -> "Split":
-        return self.subset(np.delete(np.arange(len(self)), places))
+    def without(self, positions: np.ndarray) -> "Split":
+        return self.subset(np.delete(np.arange(len(self)), positions))
 
     def mean_image(self) -> np.ndarray:
         """On a scale of 0 to 1."""
@@ -65,7 +65,7 @@ class Dataset:
     test: Split
     class_names: Sequence[str]
     fingerprint: str
-    warnings: Sequence[str] = ()
+    caveats: Sequence[Caveat] = ()
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -92,8 +92,8 @@ def split(
 
     train, test = whole["train"], whole.get("test")
     if test is None:
-        places = _stratified_order(train.labels, test_rng)[: math.ceil(_TEST_SHARE * len(train))]
-        train, test = train.without(places), train.subset(places)
+        positions = _stratified_order(train.labels, test_rng)[: math.ceil(_TEST_SHARE * len(train))]
+        train, test = train.without(positions), train.subset(positions)
 
     if "val" in whole:
         val = _limit(whole["val"], val_size, val_rng, "data.val_size")

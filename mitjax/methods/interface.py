@@ -24,7 +24,7 @@ class Pairs(NamedTuple):
 class Pairing(NamedTuple):
     """The pairs of one global batch: `rows[a]` with `rows[b]`.
 
-    Each place in `rows` is augmented once, so an image looks the same in all the pairs that it joins.
+    Each position in `rows` is augmented once, so an image looks the same in all the pairs that it joins.
     """
 
     rows: np.ndarray

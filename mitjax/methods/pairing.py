@@ -7,8 +7,8 @@ from mitjax.methods.interface import Pair, Pairing
 
 
 def no_partners(rng: np.random.Generator, rows: np.ndarray) -> Pairing:
-    places = np.arange(len(rows))
-    return Pairing(rows, places, places)
+    positions = np.arange(len(rows))
+    return Pairing(rows, positions, positions)
 
 
 def random_partners(rng: np.random.Generator, rows: np.ndarray) -> Pairing:

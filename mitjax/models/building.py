@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 
 from mitjax.config.user_code import Function
 from mitjax.methods.mixing import Stage
-from mitjax.models import own, pretrained
+from mitjax.models import pretrained, user_models
 from mitjax.models.resnet import ResNet
 
 
@@ -13,7 +13,7 @@ def build_model(config: ConfigDict, num_classes: int) -> nnx.Module:
     """The network at the start of training, initialised from `config.seed`."""
     model = config.model
     if model.function:
-        return own.build(Function.parse(model.function), config, num_classes)
+        return user_models.build(Function.parse(model.function), config, num_classes)
     resnet = ResNet(
         model.name, num_classes, width=model.width, stem=model.stem, dtype=config.dtype, seed=config.seed
     )

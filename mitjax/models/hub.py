@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mitjax import console
 from mitjax.errors import UserError, is_disk_full
-from mitjax.paths import user_path
+from mitjax.files import user_path
 
 CARD = "config.json"
 _WEIGHTS = "model.safetensors"

@@ -13,10 +13,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from mitjax.calibration.plots import render
-from mitjax.calibration.table import one_line
 from mitjax.reporting.digest import TEMPERATURES
 from mitjax.reporting.document import Plots
 from mitjax.reporting.grouping import Seeds
+from mitjax.text import one_line
 
 DESCRIPTION = (
     "Reliability diagrams, ECE against temperature, learning curves, and accuracy against calibrated ECE"

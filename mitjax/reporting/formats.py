@@ -5,8 +5,8 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from mitjax.calibration.table import one_line
 from mitjax.reporting.document import Block, Heading, Items, Paragraph, Plots, Table
+from mitjax.text import one_line
 
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},

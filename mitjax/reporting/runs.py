@@ -11,11 +11,11 @@ from etils import epath
 
 from mitjax import console
 from mitjax.calibration.predictions import Predictions
-from mitjax.calibration.reading.load import load
 from mitjax.errors import UserError
-from mitjax.experiments.folder import CHECKPOINTS, CONFIG, DIGEST, LOGITS, METRICS, RESULTS, RunFolder
-from mitjax.experiments.identity import identity
+from mitjax.formats.load import load
 from mitjax.reporting.digest import Digest
+from mitjax.runs.folder import CHECKPOINTS, CONFIG, DIGEST, LOGITS, METRICS, RESULTS, RunFolder
+from mitjax.runs.identity import identity
 
 RATES = ("accuracy", "ece", "calibrated_ece", "paper_calibrated_ece", "optimal_ece", "noise_floor")
 CURVES = ("val_accuracy", "val_nll")

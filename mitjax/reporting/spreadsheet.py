@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from mitjax.calibration.comparison import METRICS
-from mitjax.calibration.table import one_line
 from mitjax.reporting import paper
 from mitjax.reporting.document import TABLES, VERDICTS, against_the_paper, devices
 from mitjax.reporting.grouping import Section
 from mitjax.reporting.runs import Note
+from mitjax.text import one_line
 
 _NAMES = ("section", "dataset", "backbone", "method", "status", "seeds")
 

@@ -32,8 +32,8 @@ class Evaluator:
     def logits(self, replicated_state: TrainState, split: Split) -> np.ndarray:
         def load(start: int) -> np.ndarray:
             # The last batch repeats the last example, so that one compilation serves. It is cut off below.
-            places = np.minimum(np.arange(start, start + self._batch_size), len(split) - 1)
-            return self._devices.put(split.images(self._devices.share(places)))
+            positions = np.minimum(np.arange(start, start + self._batch_size), len(split) - 1)
+            return self._devices.put(split.images(self._devices.share(positions)))
 
         done = [np.empty((0, self._num_classes), np.float32)]
         running: collections.deque[np.ndarray] = collections.deque()

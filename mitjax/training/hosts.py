@@ -17,8 +17,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from mitjax import console
+from mitjax.commands import clusters
 from mitjax.errors import RunError, UserError, is_explained
-from mitjax.training import clusters
 
 T = TypeVar("T")
 

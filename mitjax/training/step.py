@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 from mitjax.data.augmentation import Preprocessing
-from mitjax.data.batches import Side
+from mitjax.data.batches import RawExamples
 from mitjax.methods.interface import Method, Pairs, forward
 from mitjax.methods.stacked import unstacked
 from mitjax.models.building import stages_of
@@ -57,7 +57,7 @@ class Skeleton(NamedTuple):
 
 
 Update = Callable[[TrainState, Pairs, Any], tuple[TrainState, jax.Array]]
-Step = Callable[[TrainState, tuple[Side, Side]], tuple[TrainState, jax.Array]]
+Step = Callable[[TrainState, tuple[RawExamples, RawExamples]], tuple[TrainState, jax.Array]]
 
 
 def initial_state(
@@ -100,8 +100,8 @@ def make_update(
 def make_step(update: Update, method: Method, preprocessing: Preprocessing, num_classes: int) -> Step:
     """The whole step: augments raw pixels and draws the λs, both from (seed, step), then updates."""
 
-    def step(state: TrainState, batch: tuple[Side, Side]) -> tuple[TrainState, jax.Array]:
-        a, b = (preprocessing.augment(_key(state, _AUGMENT), side.images, side.places) for side in batch)
+    def step(state: TrainState, batch: tuple[RawExamples, RawExamples]) -> tuple[TrainState, jax.Array]:
+        a, b = (preprocessing.augment(_key(state, _AUGMENT), side.images, side.positions) for side in batch)
         ya, yb = (jax.nn.one_hot(side.labels, num_classes) for side in batch)
         return update(state, Pairs(a, b, ya, yb), method.draw(_key(state, _METHOD)))
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from mitjax.config.defaults import flatten
 from mitjax.data.augmentation import Preprocessing
-from mitjax.data.batches import Batches, Side
+from mitjax.data.batches import Batches, RawExamples
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.methods.interface import Setting
@@ -84,14 +84,14 @@ class Trainer:
         classify = step.make_classify(skeleton, preprocessing)
         self.evaluator = Evaluator(classify, devices, config.batch_size, num_classes)
 
-    def batch(self, index: int) -> tuple[Side, Side]:
+    def batch(self, index: int) -> tuple[RawExamples, RawExamples]:
         """This host's part of the batch of step `index`, on its devices."""
         a, b = self._batches.read(index, self.devices.share)
         return (self.devices.put(a),) * 2 if b is a else self.devices.put((a, b))
 
     def lower_step(self) -> jax.stages.Lowered:
         """The step, ready to compile, from shapes alone. The devices need not exist."""
-        batch = self._batches.read(0, lambda places: places[: len(places) // len(self.devices)])
+        batch = self._batches.read(0, lambda positions: positions[: len(positions) // len(self.devices)])
         return self.devices.lower(self.step, self.initial_state, batch, np.array(Votes(), np.int32))
 
 
@@ -134,7 +134,7 @@ def _with_votes(train_step: step.Step) -> Callable[..., tuple[step.TrainState, R
     """Votes to stop or to save ride along with the step, so that all hosts act on them at the same one."""
 
     def voting_step(
-        state: step.TrainState, batch: tuple[Side, Side], votes: jax.Array
+        state: step.TrainState, batch: tuple[RawExamples, RawExamples], votes: jax.Array
     ) -> tuple[step.TrainState, Report]:
         state, loss = train_step(state, batch)
         return state, Report(loss, jax.lax.pmax(votes, step.BATCH_AXIS))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.special import softmax
 
-from mitjax.calibration.reading.load import load
 from mitjax.errors import UserError
-from mitjax.experiments.saved import calibration_report
+from mitjax.formats.load import load
+from mitjax.runs.judging import calibration_report
 from tests.calibration.helpers import plain_ece, plain_nll, simulate, splits
 
 LOGITS, LABELS = simulate(60)

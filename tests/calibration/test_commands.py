@@ -10,8 +10,8 @@ from scipy.special import softmax
 
 from mitjax import calibrate, compare
 from mitjax.calibration.summary import summarize
-from mitjax.experiments.folder import CONFIG, LOGITS, RESULTS, RunFolder
-from mitjax.experiments.saved import calibration_report
+from mitjax.runs.folder import CONFIG, LOGITS, RESULTS, RunFolder
+from mitjax.runs.judging import calibration_report
 from tests.calibration.helpers import plain_temperature, splits
 
 DATA = splits(sharpness=3.0)

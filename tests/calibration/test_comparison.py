@@ -5,12 +5,13 @@ from scipy import stats
 from scipy.special import softmax
 
 from mitjax.calibration import resampling
-from mitjax.calibration.comparison import METRICS, format_comparison
+from mitjax.calibration.comparison import METRICS
 from mitjax.calibration.intervals import judge
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.resampling import Estimate
 from mitjax.errors import UserError
-from mitjax.experiments.saved import compare_models
+from mitjax.reporting.terminal import format_comparison
+from mitjax.runs.judging import compare_models
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,

@@ -17,10 +17,10 @@ from mitjax.calibration.metrics import expected_calibration_error
 from mitjax.calibration.plots import reliability_figure, reliability_png
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.summary import quick_scores, summarize
-from mitjax.calibration.table import format_summary
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
-from mitjax.experiments.saved import calibration_report
+from mitjax.reporting.terminal import format_summary
+from mitjax.runs.judging import calibration_report
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,

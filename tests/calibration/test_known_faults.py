@@ -9,7 +9,7 @@ from mitjax.calibration.metrics import expected_calibration_error
 from mitjax.calibration.summary import summarize
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
-from mitjax.experiments.saved import calibration_report
+from mitjax.runs.judging import calibration_report
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.special import softmax
 
-from mitjax.calibration.reading.load import load
-from mitjax.calibration.reading.raw import Hints
 from mitjax.errors import UserError
+from mitjax.formats.load import load
+from mitjax.formats.raw import Hints
 from tests.calibration.helpers import simulate
 
 LOGITS, LABELS = simulate(30, 3)

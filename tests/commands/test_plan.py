@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mitjax import plan
-from mitjax.experiments.planning import count_collectives
+from mitjax.runs.planning import count_collectives
 
 HAS_COMPILER = importlib.util.find_spec("libtpu") is not None
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs the tpu extra")

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import strategies as st
 
 from mitjax import sweep
-from mitjax.experiments import cells
-from mitjax.experiments.run import run
+from mitjax.runs import sweep_grid as cells
+from mitjax.runs.experiment import run
 from tests.training import runs
 
 CONFIG = """

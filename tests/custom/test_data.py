@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mitjax.config.derived import derive_from_data
 from mitjax.config.recipe import choose_batch_size
 from mitjax.data import mapped, prepared, splits
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.loading import load_dataset
 from mitjax.errors import UserError
+from mitjax.runs.derived import derive_from_data
 from tests.custom.samples import COLOURS, class_folders, config_of, load, noise, save
 
 
@@ -139,9 +139,9 @@ def test_layouts_that_cannot_be_used(files, message, tmp_path):
 
 def test_twins_are_found_by_their_pixels(tmp_path):
     class_folders(tmp_path / "train", 3), class_folders(tmp_path / "test", 2)
-    assert not any("identical" in warning for warning in load(tmp_path).warnings)
+    assert not any("identical" in caveat.text for caveat in load(tmp_path).caveats)
     save(tmp_path / "train/red/one.png", noise(5)), save(tmp_path / "test/vért/other.bmp", noise(5))
-    warning = load(tmp_path, val_size=0).warnings[0]
+    warning = load(tmp_path, val_size=0).caveats[0].text
     assert "1 of the 7 test images" in warning and "test/vért/other.bmp = train/red/one.png" in warning
 
 

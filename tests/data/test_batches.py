@@ -59,15 +59,15 @@ def test_an_epoch_repeats_no_image_and_any_step_can_come_first():
 def test_a_host_reads_only_its_share_of_the_global_pairs():
     batches = Batches(split().train, random_partners, batch_size=16, seed=0)
     (a, b), (_, half) = batches.read(3, lambda rows: rows), batches.read(3, lambda rows: rows[8:])
-    np.testing.assert_array_equal(b.images, a.images[b.places])
+    np.testing.assert_array_equal(b.images, a.images[b.positions])
     np.testing.assert_array_equal(half.images, b.images[8:])
 
 
 def test_augmentation_gives_every_flip_and_crop_of_the_black_padded_image():
     image = random_images(1, seed=0, side=3)
     augment = jax.jit(Preprocessing((0.5,), (0.25,), flip=True, crop_padding=1).augment)
-    places = np.arange(400) % 200
-    found = np.asarray(augment(jax.random.key(0), image.repeat(400, 0), places))
+    positions = np.arange(400) % 200
+    found = np.asarray(augment(jax.random.key(0), image.repeat(400, 0), positions))
     np.testing.assert_array_equal(found[:200], found[200:])
 
     padded = np.pad(image[0], ((1, 1), (1, 1), (0, 0)))

@@ -151,7 +151,7 @@ def test_members_may_not_leave_the_folder(member, prepare, tmp_path):
     with zipfile.ZipFile(tmp_path / "zipped", "w") as archive:
         archive.writestr(name, "x")
     link = tarfile.TarInfo("link")
-    link.type, link.linkname = tarfile.SYMTYPE, name
+    link.type, link.linkname = tarfile.SYMTYPE, name.replace("\\", "/")
     for file, info in [("tarred", tarfile.TarInfo(name)), ("linked", link)]:
         with tarfile.open(tmp_path / file, "w") as archive:
             archive.addfile(info, io.BytesIO())

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from mitjax.config.loading import load_config
-from mitjax.experiments.run import run
+from mitjax.runs.experiment import run
 from mitjax.training.devices import Devices
 
 # 3 epochs of 8 steps. The 21 and 37 rows of validation and test fill no batch evenly.

@@ -8,8 +8,8 @@ import pytest
 
 from mitjax import calibration_report
 from mitjax.errors import RunError, UserError
-from mitjax.experiments import locking
-from mitjax.experiments.folder import RunFolder
+from mitjax.runs import locking
+from mitjax.runs.folder import RunFolder
 from mitjax.training.checkpoints import Checkpoints
 from mitjax.training.storage import Shelf
 from tests.training import runs

@@ -7,11 +7,11 @@ import pytest
 from flax import nnx
 
 from mitjax import expected_calibration_error
-from mitjax.config.derived import derive_from_data
 from mitjax.data.loading import load_dataset
 from mitjax.data.splits import Split
 from mitjax.methods.presets import PRESETS
 from mitjax.models.layers import BatchNorm, Conv, Linear
+from mitjax.runs.derived import derive_from_data
 from mitjax.training import trainer as trainers
 from mitjax.training.devices import Devices
 from mitjax.training.evaluation import Evaluator

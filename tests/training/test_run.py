@@ -17,8 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mitjax import console, main
 from mitjax.errors import Interrupted, RunError, UserError
-from mitjax.experiments import locking
-from mitjax.experiments.folder import RunFolder
+from mitjax.runs import locking
+from mitjax.runs.folder import RunFolder
 from mitjax.training import loop
 from mitjax.training.optimizer import make_schedule
 from tests.training import runs

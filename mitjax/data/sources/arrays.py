@@ -8,7 +8,8 @@ import numpy as np
 
 from mitjax.data import images, mapped
 from mitjax.data.source import Contents, Examples
-from mitjax.data.sources.own import SPLIT_NAMES, SizeRange, by_split, check_classes, some
+from mitjax.data.sources.user_data import SPLIT_NAMES, SizeRange, by_split, check_classes
+from mitjax.text import shortlist
 
 _IMAGES = {"images", "image", "imgs", "x", "data"}
 _LABELS = {"labels", "label", "y", "targets", "target"}
@@ -25,7 +26,7 @@ def read(files: Sequence[Path], sizes: SizeRange) -> Contents:
     label_keys = by_split(by_name, lambda name: _split_of(name, _LABELS))
     if not image_keys or image_keys.keys() != label_keys.keys():
         raise ValueError(
-            f"it holds the arrays {some(list(by_name))}, and needs train_images and train_labels, "
+            f"it holds the arrays {shortlist(list(by_name))}, and needs train_images and train_labels, "
             "with the same pair for val and test if it has those"
         )
     pixels = {split: _images(by_name[key]) for split, key in image_keys.items()}
@@ -94,7 +95,7 @@ def _labels(file: Path, count: int) -> np.ndarray:
 def _names(file: Path) -> list[str]:
     names = _text(_load(file).ravel()).tolist()
     if len(set(names)) < len(names):
-        raise ValueError(f"{file.stem} holds {some([max(names, key=names.count)])} more than once")
+        raise ValueError(f"{file.stem} holds {shortlist([max(names, key=names.count)])} more than once")
     return names
 
 
@@ -110,7 +111,7 @@ def _number_classes(
     if listed is not None:
         known: Sequence[object] = range(len(listed)) if labels["train"].dtype.kind == "i" else listed
         if strangers := [value for value in values if value not in known]:
-            raise ValueError(f"the label {some(strangers)} is none of its {len(listed)} class names")
+            raise ValueError(f"the label {shortlist(strangers)} is none of its {len(listed)} class names")
         values = list(known)
     number = {str(value): index for index, value in enumerate(values)}
     numbers = {split: np.array([number[str(y)] for y in each], int) for split, each in labels.items()}

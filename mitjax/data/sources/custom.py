@@ -6,7 +6,7 @@ from pathlib import Path
 from mitjax.data import listing
 from mitjax.data.source import Contents, Source
 from mitjax.data.sources import arrays, folders
-from mitjax.data.sources.own import SizeRange
+from mitjax.data.sources.user_data import SizeRange
 
 NAME = "custom"
 VAL_SIZE = 5000

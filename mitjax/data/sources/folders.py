@@ -9,7 +9,8 @@ import numpy as np
 from mitjax import console
 from mitjax.data import images, listing
 from mitjax.data.source import Contents, Examples
-from mitjax.data.sources.own import SPLIT_NAMES, SizeRange, by_split, check_classes, some
+from mitjax.data.sources.user_data import SPLIT_NAMES, SizeRange, by_split, check_classes
+from mitjax.text import shortlist
 
 _IMAGES_AT_ONCE = 64
 _MAX_WRAPPERS = 8
@@ -20,7 +21,7 @@ def select(root: Path) -> list[Path]:
     root = _unwrapped(root)
     splits = _split_folders(root)
     if others := [folder.name for folder in _strangers(root, splits)]:
-        console.warn(f"Ignoring {some(others)}: beside train, only val and test are read.")
+        console.warn(f"Ignoring {shortlist(others)}: beside train, only val and test are read.")
     files = []
     for split, folder in splits.items():
         classes = {each: list(listing.images_below(each)) for each in listing.subfolders(folder)}
@@ -28,9 +29,9 @@ def select(root: Path) -> list[Path]:
             where = "it" if folder == root else f"its folder {folder.name}"
             raise ValueError(f"{where} holds no class folders with images, so there are no labels")
         if split == "train" and (empty := [each.name for each, found in classes.items() if not found]):
-            raise ValueError(f"training has no image of the class {some(empty)}; add some, or remove it")
+            raise ValueError(f"training has no image of the class {shortlist(empty)}; add some, or remove it")
         if strays := [file.relative_to(root) for file in listing.images_in(folder)]:
-            console.warn(f"Ignoring images that lie in no class's folder: {some(strays)}.")
+            console.warn(f"Ignoring images that lie in no class's folder: {shortlist(strays)}.")
         files += [file for found in classes.values() for file in found]
     return [root, *files]
 
@@ -89,7 +90,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
     splits = {split: root / name for split, name in names.items()}
     if len(splits) == 1 and (others := [folder.name for folder in _strangers(root, splits)]):
         raise ValueError(
-            f"{names['train']} looks like a split, and {some(others)} beside it like a class; "
+            f"{names['train']} looks like a split, and {shortlist(others)} beside it like a class; "
             "name the splits train, val and test, or give that class another name"
         )
     return splits

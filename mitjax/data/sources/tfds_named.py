@@ -19,8 +19,9 @@ from mitjax.data import cache, images
 from mitjax.data.builder import without_gcs
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.sources import custom
-from mitjax.data.sources.own import SPLIT_NAMES, SizeRange, by_split, check_classes, some
+from mitjax.data.sources.user_data import SPLIT_NAMES, SizeRange, by_split, check_classes
 from mitjax.errors import UserError, is_disk_full
+from mitjax.text import shortlist
 
 _IMAGES_MEASURED = 1000
 _TFRECORD_HEADER = struct.Struct("<Q4x")
@@ -65,7 +66,7 @@ def _check_features(name: str, features: Any) -> None:
     has_images = isinstance(found.get("image"), tfds.features.Image | tfds.features.Tensor)
     if not has_images or not isinstance(found.get("label"), tfds.features.ClassLabel):
         raise UserError(
-            f"The TFDS data set {name} has the features {some(list(found))}. "
+            f"The TFDS data set {name} has the features {shortlist(list(found))}. "
             "Choose one with an `image`, and a `label` that is a ClassLabel."
         )
 
@@ -74,7 +75,7 @@ def _read(builder: Any, sizes: SizeRange) -> Contents:
     features = builder.info.features
     names = by_split(builder.info.splits, lambda name: SPLIT_NAMES.get(name.lower()))
     if not names:
-        raise ValueError(f"its splits are {some(list(builder.info.splits))}, and none is train")
+        raise ValueError(f"its splits are {shortlist(list(builder.info.splits))}, and none is train")
     # Encoded images take the way of a user's files, whatever their mode or depth.
     is_encoded = isinstance(features["image"], tfds.features.Image)
 
@@ -118,12 +119,12 @@ def _records(builder: Any, split: str) -> Callable[[int], bytes]:
     if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise ValueError(f"it is stored as {builder.info.file_format.value}")
     # TFDS's default format, which it reads only through TensorFlow.
-    places = [place for file in builder.info.splits[split].filepaths for place in _index(Path(file))]
-    if len(places) != builder.info.splits[split].num_examples:
+    spans = [span for file in builder.info.splits[split].filepaths for span in _index(Path(file))]
+    if len(spans) != builder.info.splits[split].num_examples:
         raise ValueError(f"records of its split {split} are missing")
 
     def record(row: int) -> bytes:
-        path, start, length = places[row]
+        path, start, length = spans[row]
         with path.open("rb") as file:
             file.seek(start)
             return file.read(length)

@@ -1,1 +1,0 @@
-"""Reading predictions as people save them. `load.load` is the way in."""

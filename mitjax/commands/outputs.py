@@ -1,0 +1,32 @@
+"""Checks the name of a file that a command is asked to write."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mitjax.errors import UserError
+from mitjax.formats.load import as_path
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_output(path: Path, suffixes: Sequence[str], inputs: Sequence[str]) -> None:
+    """Refuses, before the work starts, a path that could not or must not be written."""
+    try:
+        for source in map(as_path, inputs):
+            if isinstance(source, Path) and path.exists() and source.exists() and path.samefile(source):
+                raise UserError(
+                    f"{path} is one of the inputs, and would be overwritten. Choose another name."
+                )
+        if path.suffix.lower() not in suffixes:
+            raise UserError(
+                f"The name {path} does not say which format to write. End it in {', '.join(suffixes)}."
+            )
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give a file's name.")
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise UserError(
+                f"The folder {path.parent} is missing or read-only. Create it, or choose another."
+            )
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another name.") from error

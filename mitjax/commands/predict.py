@@ -1,0 +1,69 @@
+"""Label images with a finished run, with calibrated confidence."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mitjax import console
+from mitjax.commands.common import exit_status, make_parser
+from mitjax.data import images, listing
+from mitjax.errors import UserError
+from mitjax.runs.folder import RunFolder
+from mitjax.text import one_line, printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser("predict", __doc__, "mitjax predict runs/pets new_photos/ one_more.jpg")
+    parser.add_argument(
+        "run", metavar="RUN", help="a finished run's folder; the code of a run's own model is run"
+    )
+    parser.add_argument(
+        "inputs", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched at every depth"
+    )
+    parser.add_argument("--json", action="store_true", help="print a list of {file, label, confidence}")
+    arguments = parser.parse_intermixed_args(argv)
+    return exit_status(lambda: _predict(arguments))
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    RunFolder(arguments.run).read_results()
+    files = [file for name in arguments.inputs for file in _find_images(name)]
+    images.measure(files)
+    # JAX loads only now, so that mistakes are answered quickly.
+    from mitjax.runs.trained import BATCH_SIZE, Classifier
+
+    classifier = Classifier(arguments.run)
+    rows = []
+    with console.progress_bar(total=len(files), unit=" images", leave=False, delay=2) as bar:
+        for start in range(0, len(files), BATCH_SIZE):
+            part = slice(start, start + BATCH_SIZE)
+            probabilities = classifier(images.read(files, part, classifier.image_size))
+            rows += [
+                {"file": str(file), "label": classifier.class_names[p.argmax()], "confidence": float(p.max())}
+                for file, p in zip(files[part], probabilities, strict=True)
+            ]
+            bar.update(len(probabilities))
+    for warning in classifier.warnings:
+        console.warn(warning)
+    print(json.dumps(rows, indent=2) if arguments.json else _table(rows))
+
+
+def _find_images(name: str) -> list[Path]:
+    path = Path(name)
+    try:
+        files = list(listing.images_below(path)) if name and path.is_dir() else [path] * path.is_file()
+    except OSError as error:
+        raise UserError(f"Cannot read {name!r}: {error}. Check its permissions.") from error
+    if not files:
+        problem = "holds no images" if name and path.exists() else "does not exist"
+        raise UserError(f"{name!r} {problem}. Give image files, or folders that hold some.")
+    return files
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    cells = [("label", "confidence", "file")]
+    cells += [(one_line(row["label"]), f"{row['confidence']:.1%}", one_line(row["file"])) for row in rows]
+    width = max(len(label) for label, _, _ in cells)
+    return printable("\n".join(f"{label:<{width}}  {share:>10}  {file}" for label, share, file in cells))

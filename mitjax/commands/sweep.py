@@ -1,0 +1,66 @@
+"""Train a grid of methods, backbones and seeds. The same command again resumes it."""
+
+import argparse
+import collections
+import json
+from collections.abc import Sequence
+
+from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.config_flags import parse_with_config
+from mitjax.errors import RunError, UserError
+from mitjax.text import printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    example = "mitjax sweep --config=configs/digits.py --methods=erm,mit_a --seeds=0,1,2 --workdir=runs/grid"
+    parser = make_parser("sweep", __doc__, example)
+    parser.add_argument("--workdir", metavar="DIR", help="the folder of all runs, local or gs://")
+    parser.add_argument(
+        "--methods",
+        metavar="A,B",
+        help="presets; `paper` is its eleven, `all` every one (default: the config's)",
+    )
+    parser.add_argument("--backbones", metavar="A,B", help="values of model.name (default: the config's)")
+    parser.add_argument("--seeds", metavar="0,1,2", help="(default: the config's)")
+    parser.add_argument(
+        "--vary",
+        metavar="KEY=V1,V2",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="also sweep these config keys; put a value that holds commas in brackets",
+    )
+    parser.add_argument("--share", metavar="I/N", default="0/1", help="run only share I of N, counted from 0")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and their state; train nothing")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    return parser
+
+
+def _sweep(argv: Sequence[str] | None) -> None:
+    arguments = parse_with_config(_parser(), argv)
+    if not arguments.workdir:
+        raise UserError("A sweep needs a folder for its runs. Give one, such as --workdir=runs/grid.")
+    # Imports wait until they are needed, so that --help and mistakes are answered quickly.
+    from mitjax.runs import sweep_grid
+
+    axes = sweep_grid.parse_axes(arguments.backbones, arguments.methods, arguments.vary, arguments.seeds)
+    grid = sweep_grid.expand(arguments.config, arguments.overrides, axes, arguments.workdir)
+    grid = sweep_grid.take_share(grid, arguments.share)
+
+    from mitjax.runs import sweep
+
+    outcomes = [sweep.inspect(cell) for cell in grid] if arguments.dry_run else sweep.run_all(grid)
+    counts = collections.Counter(outcome.state for outcome in outcomes)
+    if arguments.json:
+        print(json.dumps([outcome.to_json() for outcome in outcomes], indent=2))
+    else:
+        print(printable(sweep.format_outcomes(outcomes)))
+    if counts["failed"]:
+        only_mistakes = all(outcome.is_mistake for outcome in outcomes if outcome.state == "failed")
+        raise (UserError if only_mistakes else RunError)(
+            f"{counts['failed']} of {len(outcomes)} runs failed. Mend the cause, and run the sweep again."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: _sweep(argv))

@@ -1,0 +1,65 @@
+"""Train a classifier, fit its temperature and report. The same command again resumes."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+
+from mitjax import console
+from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.config_flags import parse_with_config
+
+
+def _parser() -> argparse.ArgumentParser:
+    example = "python -m mitjax.main --config=configs/digits.py:mit_a --config.seed=1"
+    parser = make_parser("train", __doc__, example)
+    parser.add_argument(
+        "--workdir", metavar="DIR", help="the run's folder, local or gs:// (default: under runs/)"
+    )
+    parser.add_argument("--json", action="store_true", help="print results.json in place of the table")
+    many = parser.add_argument_group("many hosts")
+    many.add_argument(
+        "--distributed",
+        choices=("auto", "on", "off"),
+        default="auto",
+        help="join other hosts; auto does so on a TPU and under srun (default: auto)",
+    )
+    many.add_argument("--coordinator", metavar="HOST:PORT", help="host 0's address, to join hosts by hand")
+    many.add_argument("--num-hosts", type=int, metavar="N", help="with --coordinator")
+    many.add_argument("--host-id", type=int, metavar="I", help="with --coordinator: this host, from 0")
+    many.add_argument(
+        "--connect-timeout",
+        type=int,
+        default=300,
+        metavar="SECONDS",
+        help="time for hosts to meet (default: 300)",
+    )
+    return parser
+
+
+def _train(argv: Sequence[str] | None) -> None:
+    arguments = parse_with_config(_parser(), argv)
+    # Imports wait until they are needed, so that --help and mistakes are answered quickly.
+    from mitjax.config.loading import load_config
+    from mitjax.training import cpu_memory, hosts
+
+    cpu_memory.prepare()
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(hosts.Connection)}
+    with hosts.joined(hosts.Connection(**flags)):
+        config = hosts.together(lambda: load_config(arguments.config, arguments.overrides))
+
+        from mitjax.commands import compilation_cache
+        from mitjax.reporting.terminal import format_results
+        from mitjax.runs.experiment import run
+
+        compilation_cache.use_cache()
+        folder, results = run(config, arguments.workdir)
+    if hosts.is_leader():
+        for warning in results["warnings"]:
+            console.warn(warning)
+        table = f"{format_results(results)}\n\nSaved in {folder}"
+        print(json.dumps(results, indent=2) if arguments.json else table)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: _train(argv))

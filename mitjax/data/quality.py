@@ -1,0 +1,42 @@
+"""What would make the results on a user's own data mislead."""
+
+import numpy as np
+
+from mitjax.data.prepared import Prepared
+from mitjax.data.splits import Dataset, Split
+from mitjax.errors import Caveat
+from mitjax.text import one_line
+
+MIN_VAL_SIZE = 100
+_EXAMPLES = 3
+
+
+def find_caveats(data: Prepared, dataset: Dataset) -> list[Caveat]:
+    of_test = _overlap(data, dataset.train, dataset.test, "test", "The test figures will look too good")
+    of_val = _overlap(
+        data, dataset.train, dataset.val, "validation", "The scaled model will be overconfident"
+    )
+    if len(dataset.val) < MIN_VAL_SIZE:
+        outcome = "the confidences may be far off" if len(dataset.val) else "the confidences stay unscaled"
+        of_val.append(
+            f"The validation set of {len(dataset.val)} images is too small to fit a temperature, so "
+            f"{outcome}. Use {MIN_VAL_SIZE} or more: add images, or raise data.val_size."
+        )
+    return [*(Caveat(text, affects_predictions=False) for text in of_test), *map(Caveat, of_val)]
+
+
+def _overlap(data: Prepared, train: Split, held_out: Split, title: str, outcome: str) -> list[str]:
+    seen, digests = (data.digests(each.origin)[each.rows] for each in (train, held_out))
+    twins = np.flatnonzero(np.isin(digests, seen))
+    if not twins.size:
+        return []
+    names = {each.origin: data.names(each.origin) for each in (train, held_out)}
+    pairs = [
+        f"{names[held_out.origin][held_out.rows[twin]]} = "
+        f"{names[train.origin][train.rows[np.argmax(seen == digests[twin])]]}"
+        for twin in twins[:_EXAMPLES]
+    ]
+    return [
+        f"{len(twins):,} of the {len(held_out):,} {title} images are identical to training images, such as "
+        f"{one_line('; '.join(pairs))}. {outcome}: remove the duplicates."
+    ]

@@ -1,0 +1,1 @@
+"""Prediction files: from bytes to arrays, and back. `load.load` is the way in."""

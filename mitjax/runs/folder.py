@@ -1,0 +1,98 @@
+"""The files of a run's folder. `docs/runs.md` describes the format."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from mitjax.errors import UserError
+from mitjax.files import user_path, write_atomically
+from mitjax.runs.buckets import bucket_path
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.json"
+METRICS = "metrics.jsonl"
+EVENTS = "events.out.tfevents.mitjax"
+CHECKPOINTS = "checkpoints"
+LOGITS = "logits.npz"
+RELIABILITY = "reliability.png"
+RESULTS = "results.json"
+DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` made
+RUN_FILES = (CONFIG, METRICS, EVENTS, LOGITS, RELIABILITY, RESULTS, DIGEST)
+
+
+class RunFolder:
+    """A local or `gs://` folder that holds, or will hold, one run."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._name = os.fspath(path)
+        if not self._name:
+            raise UserError("The name of the run's folder is empty. Give a path.")
+        self.is_remote = "://" in self._name
+        self.path = bucket_path(self._name) if self.is_remote else epath.Path(user_path(path).resolve())
+
+    def __str__(self) -> str:
+        return self._name
+
+    def holds_run(self) -> bool:
+        try:
+            return (self.path / CONFIG).exists() or self.is_finished()
+        except Exception as error:  # A bucket's refusals are not all OSErrors.
+            raise UserError(
+                f"Cannot read {self} ({error}). Check its name, and your access to it."
+            ) from error
+
+    def is_finished(self) -> bool:
+        return (self.path / RESULTS).exists()
+
+    def check_free(self) -> None:
+        """Refuses a folder without a run whose files a run would overwrite."""
+        for name in (METRICS, CHECKPOINTS, LOGITS, RELIABILITY):
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self} holds {name} but no {CONFIG}, so it is not this run's. Give another --workdir."
+                )
+
+    def read_config(self) -> dict[str, Any]:
+        return self.read_json(CONFIG)
+
+    def read_results(self) -> dict[str, Any]:
+        if not self.holds_run():
+            raise UserError(f"{self} holds no run. Give the folder that training wrote, with its {RESULTS}.")
+        if not self.is_finished():
+            raise UserError(f"The run in {self} is unfinished. Run its training command again to finish it.")
+        return self.read_json(RESULTS)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a file whole or not at all."""
+        if self.is_remote:
+            (self.path / name).write_bytes(content)
+        else:
+            write_atomically(Path(self.path, name), content)
+
+    def write_json(self, name: str, content: Mapping[str, Any], indent: int | None = 2) -> None:
+        versioned = {"format_version": FORMAT_VERSION, **content}
+        self.write(name, (json.dumps(versioned, indent=indent, allow_nan=False) + "\n").encode())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.path / name).read_bytes())
+            is_newer = content["format_version"] > FORMAT_VERSION
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            remedy = (
+                "Delete it and train again to rebuild it" if name == RESULTS else "Restore it from a copy"
+            )
+            raise UserError(
+                f"{name} in {self} is missing, damaged or not mitjax's ({type(error).__name__}: {error}). "
+                f"{remedy}, or use another folder."
+            ) from error
+        if is_newer:
+            raise UserError(
+                f"The run in {self} has format version {content['format_version']}, and this mitjax reads "
+                f"up to {FORMAT_VERSION}. Upgrade mitjax."
+            )
+        return content

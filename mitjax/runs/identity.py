@@ -1,0 +1,66 @@
+"""A run's identity: its config and its data's fingerprint, without paths or checkpoint frequency."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mitjax.config.defaults import default_config, flatten
+from mitjax.errors import UserError
+from mitjax.runs.folder import RunFolder
+
+# They say where or how a run was made, and not what it is. Weights and code count by `model.fingerprint`.
+INCIDENTAL_KEYS = frozenset(
+    {"format_version", "checkpoint_every_steps"}
+    | {"data.path", "data.cache_dir", "model.pretrained", "model.function"}
+)
+_TITLES = {
+    "data_summary.fingerprint": "the data (its fingerprint)",
+    "model.fingerprint": "the content of model.pretrained or model.function (its fingerprint)",
+}
+
+
+def identity(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes a config, with or without the `data_summary` of config.json.
+
+    A key that was added after a run was stored counts as its default.
+    """
+    values = flatten(default_config()) | flatten(config)
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in INCIDENTAL_KEYS
+        and (not key.startswith("data_summary.") or key.endswith(".fingerprint"))
+    }
+
+
+def default_workdir(description: Mapping[str, Any]) -> str:
+    """Hashes only what differs from the defaults, so that a new config key moves no run."""
+    values, defaults = identity(description), flatten(default_config())
+    changed = {key: value for key, value in values.items() if value != defaults.get(key)}
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+    name = "-".join(values[key] for key in ("data.name", "model.name", "method.name"))
+    return "runs/" + re.sub(r"[^\w.-]", "_", f"{name}-seed{values['seed']}-{digest}")
+
+
+def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complete: bool = True) -> bool:
+    """Refuses a folder that is not this run's, without writing to it. Returns whether the run is finished."""
+    if not folder.holds_run():
+        folder.check_free()
+        return False
+    check_same_run(folder, description, is_complete=is_complete)
+    return folder.is_finished()
+
+
+def check_same_run(folder: RunFolder, description: Mapping[str, Any], *, is_complete: bool = True) -> None:
+    """Refuses a folder that holds another run. Unless `is_complete`, unset keys may yet be derived."""
+    stored, wanted = identity(folder.read_config()), identity(description)
+    differences = [
+        f"  {_TITLES.get(key, key)}: {stored.get(key)} there, {value} here"
+        for key, value in wanted.items()
+        if stored.get(key) != value and (value is not None or (is_complete and key != "dtype"))
+    ]
+    if differences:
+        remedy = "Give another --workdir, or repeat that run's own settings and data to resume it."
+        raise UserError("\n".join([f"{folder} holds a different run:", *differences, remedy]))

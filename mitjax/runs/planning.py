@@ -1,0 +1,187 @@
+"""Compiles the real training step for a TPU slice that is not there, and reads the compiler's account."""
+
+import copy
+import importlib.util
+import math
+import os
+import re
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from mitjax.data.splits import Dataset, Split
+from mitjax.errors import UserError, unknown
+from mitjax.models import hub
+from mitjax.models.architectures import ARCHITECTURES
+from mitjax.runs.derived import derive_from_data, derive_from_model
+from mitjax.training.devices import Devices
+from mitjax.training.trainer import Trainer, check_batch_fills_devices
+
+_GIB = 2**30
+# A TPU pads a convolution's batch to a multiple of 8.
+_LEAST_PAIRS_PER_CHIP = 8
+
+
+class _Chip(NamedTuple):
+    accelerator_type: str
+    cores: int
+    memory: int
+
+
+_CHIPS = {
+    "v4": _Chip("v4", 2, 32 * _GIB),
+    "v5e": _Chip("v5litepod", 1, 16 * _GIB),
+    "v5p": _Chip("v5p", 2, 95 * _GIB),
+    "v6e": _Chip("v6e", 1, 32 * _GIB),
+}
+
+
+# All that a compilation takes from the data: (image size, classes).
+_DATA_SHAPES = {
+    "digits": (8, 10),
+    "svhn": (32, 10),
+    "cifar10": (32, 10),
+    "cifar100": (32, 100),
+    "tinyimagenet": (64, 200),
+}
+
+
+def plan(config: ConfigDict, topology: str, classes: int | None = None) -> dict[str, Any]:
+    """What one step of `config` costs each chip of `topology`."""
+    config = copy.deepcopy(config)
+    dataset = _blank_dataset(config, classes)
+    chip, devices = describe_slice(topology)
+    _derive_offline(config)
+    derive_from_data(config, dataset)
+    config.dtype = config.dtype or devices.default_dtype()
+    config.num_epochs = config.num_epochs or 1
+    check_batch_fills_devices(config.batch_size, len(devices))
+    trainer = Trainer(config, dataset, devices)
+
+    pairs = trainer.pairs_per_step // len(devices)
+    warnings = []
+    if pairs < _LEAST_PAIRS_PER_CHIP:
+        warnings.append(
+            f"The batch is spread too thin: {pairs} per chip, "
+            f"and a TPU pads that to {_LEAST_PAIRS_PER_CHIP}. "
+            "Use a smaller slice, or a larger batch_size, which changes the recipe."
+        )
+    costs = _costs(trainer.lower_step())
+    return {
+        "topology": topology,
+        "devices": len(devices),
+        "dtype": config.dtype,
+        "pairs_per_device": pairs,
+        "memory_per_device": chip.memory,
+        **costs,
+        "warnings": warnings,
+    }
+
+
+def describe_slice(topology: str) -> tuple[_Chip, Devices]:
+    match = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*){1,2})", topology)
+    if not match:
+        raise UserError(f"--topology={topology} is not a TPU and a shape. Write it as v5e:4x4 or v4:2x2x2.")
+    if match[1] not in _CHIPS:
+        raise unknown("TPU", match[1], _CHIPS)
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError(
+            "Planning needs the TPU compiler. On Linux, run this in the checkout: pip install '.[tpu]'"
+        )
+    from jax.experimental import topologies
+
+    chip, chips = _CHIPS[match[1]], math.prod(map(int, match[2].split("x")))
+    # With these, the compiler asks no metadata server and takes no chip.
+    os.environ |= {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": f"{chip.accelerator_type}-{chips * chip.cores}",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    try:
+        # The compiler assumes hosts of four chips.
+        layout: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if chips == 1 else {}
+        if chip.cores == 2:
+            layout["chip_config_name"] = "megacore"  # One device a chip, as on the real ones.
+        return chip, Devices(topologies.get_topology_desc(topology, "tpu", **layout).devices)
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"The TPU compiler knows no {topology}: {str(error).splitlines()[0]}\n"
+            "Shapes are like 2x2 or 4x8 for v5e and v6e, and like 2x2x1 or 4x4x4 for v4 and v5p."
+        ) from error
+
+
+def _derive_offline(config: ConfigDict) -> None:
+    """The weights' values change no cost, so a hub's name is read and nothing is fetched."""
+    model = config.model
+    if model.pretrained and not hub.is_local(model.pretrained):
+        named = re.search(r"resnet\d+", model.pretrained)
+        model.name = model.name or (named and named[0])
+        if model.name not in ARCHITECTURES:
+            raise UserError(f"Planning does not fetch {model.pretrained}. Name its network with model.name.")
+        model.width, model.stem = model.width or 64, model.stem or "imagenet"
+    else:
+        derive_from_model(config)
+    model.pretrained = None
+
+
+def _blank_dataset(config: ConfigDict, classes: int | None) -> Dataset:
+    size, usual_classes = _DATA_SHAPES.get(config.data.name, (None, None))
+    size, classes = config.data.image_size or size, usual_classes if classes is None else classes
+    if size is None or classes is None or classes < 2 or config.batch_size is None:
+        raise UserError(
+            "Planning reads no data, so it cannot choose from it. "
+            "Give --classes (2 or more), --config.data.image_size and --config.batch_size."
+        )
+    count = max(config.batch_size, classes)
+    blank = Split(
+        np.zeros((1, size, size, 3), np.uint8),
+        np.zeros(count, int),
+        np.arange(count, dtype=np.int32) % classes,
+    )
+    return Dataset(blank, blank, blank, [str(n) for n in range(classes)], fingerprint="")
+
+
+def _costs(lowered: jax.stages.Lowered) -> dict[str, Any]:
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return {
+            "fits": False,
+            "flops_per_device": None,
+            "bytes_per_device": _bytes_wanted(str(error)),
+            "collectives": None,
+        }
+    work, memory = compiled.cost_analysis(), compiled.memory_analysis()
+    assert work is not None and memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {
+        "fits": True,
+        "flops_per_device": round(work["flops"]),
+        "bytes_per_device": held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes,
+        "collectives": count_collectives(compiled.as_text() or ""),
+    }
+
+
+def _bytes_wanted(message: str) -> int | None:
+    """The compiler gives no account of a step that does not fit, only this message."""
+    if match := re.search(r"(?:Used |temporaries \()([\d.]+)([MGT])", message):
+        return round(float(match[1]) * 1024 ** ("MGT".index(match[2]) + 2))
+    match = re.search(r"size=(\d+)", message)
+    return int(match[1]) if match else None
+
+
+def count_collectives(hlo: str) -> dict[str, dict[str, int]]:
+    """For each kind of exchange between chips in a compiled program, its count and its bytes."""
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
+    found: dict[str, dict[str, int]] = {}
+    for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", hlo):
+        total = found.setdefault(kind, {"count": 0, "bytes": 0})
+        total["count"] += 1
+        for bits, sizes in re.findall(r"[a-z](\d+)\[([\d,]*)\]", results):
+            total["bytes"] += int(bits) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
+    return found

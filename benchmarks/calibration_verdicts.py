@@ -13,11 +13,12 @@ from collections import defaultdict
 import numpy as np
 from tqdm import trange
 
-from mitjax.calibration.comparison import METRICS
 from mitjax.calibration.intervals import judge
+from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.resampling import resample
 
+METRICS = compared_metrics()
 CLASSES, SEEDS, SHARED_NOISE = 10, 3, 0.8
 
 
@@ -58,7 +59,7 @@ class Trial:
                 yield (
                     seeds,
                     metric,
-                    judge(*([run[metric] for run in side] for side in sides), metric, self.rows),
+                    judge(*([run[metric] for run in side] for side in sides), METRICS[metric], self.rows),
                 )
 
     def runs(self, side: str, recipe: Recipe, seeds: int) -> list:
@@ -95,7 +96,7 @@ def smallest_found(rungs: list[list[dict]], metric: str) -> str:
 
 
 def print_table(title: str, rows: list[list[str]]) -> None:
-    for row in ([title, "Seeds", *METRICS.values()], ["---"] * 6, *rows):
+    for row in ([title, "Seeds", *(metric.title for metric in METRICS.values())], ["---"] * 6, *rows):
         print(f"| {' | '.join(row)} |")
     print()
 

@@ -46,13 +46,13 @@ def first_step() -> None:
     launched = time.perf_counter()
     import workload
 
-    import mitjax.runs.experiment  # noqa: F401  (all that the command imports)
-    from mitjax.training import compilation, cpu_memory
+    import mitjax.runs.running  # noqa: F401  (all that the command imports)
+    from mitjax.commands import compilation_cache, cpu_memory
     from mitjax.training.devices import Devices
     from mitjax.training.trainer import Trainer, Votes
 
     cpu_memory.prepare()
-    compilation.use_cache()
+    compilation_cache.use_cache()
     devices = Devices()
     trainer = Trainer(workload.recipe("mit_a", 32), workload.random_images(128, 32), devices)
     state, votes = devices.replicate((trainer.initial_state, np.int32(Votes())))

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from mitjax.commands import cpu_memory
 from mitjax.config.loading import load_config
 from mitjax.data.splits import Dataset, Split
-from mitjax.training import cpu_memory
+from mitjax.runs.checking import checked
 from mitjax.training.devices import Devices
-from mitjax.training.loop import Loop
+from mitjax.training.loop import Hooks, Loop
 from mitjax.training.trainer import Trainer
 
 CLASSES = 10
@@ -24,7 +25,7 @@ _RECIPES = {32: "cifar10", 64: "tinyimagenet"}
 
 def recipe(method: str, pixels: int, **overrides: Any) -> ConfigDict:
     overrides = {"dtype": "float32", "learning_rate": 0.01, "checkpoint_every_steps": 0} | overrides
-    return load_config(f"configs/{_RECIPES[pixels]}.py:{method}", {k: str(v) for k, v in overrides.items()})
+    return checked(load_config(f"configs/{_RECIPES[pixels]}.py:{method}", overrides))
 
 
 def random_images(count: int, pixels: int) -> Dataset:
@@ -52,7 +53,9 @@ def train(config: ConfigDict, steps_per_epoch: int, pixels: int, between_epochs:
     cpu_memory.prepare()
     trainer = Trainer(config, random_images(steps_per_epoch * config.batch_size, pixels), Devices())
     checkpoints: Any = _NoCheckpoints()
-    Loop(trainer, checkpoints, config.checkpoint_every_steps, lambda _: between_epochs()).run()
+    Loop(
+        trainer, checkpoints, lambda _: between_epochs(), Hooks(tune_memory=cpu_memory.kept_between_steps)
+    ).run()
 
 
 def peak_resident_bytes() -> int:

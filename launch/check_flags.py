@@ -6,11 +6,12 @@ from mitjax.commands.common import exit_status
 from mitjax.commands.config_flags import parse_with_config
 from mitjax.commands.train import _parser
 from mitjax.config.loading import load_config
+from mitjax.runs.checking import checked
 
 
 def _check() -> None:
     arguments = parse_with_config(_parser(), sys.argv[1:])
-    load_config(arguments.config, arguments.overrides)
+    checked(load_config(arguments.config, arguments.overrides))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-from .calibration.metrics import expected_calibration_error as expected_calibration_error
+from .calibration.ece import expected_calibration_error as expected_calibration_error
 from .calibration.temperature import fit_temperature as fit_temperature
 from .config.defaults import default_config as default_config
+from .config.loading import load_config as load_config
 from .methods.interface import Method as Method
 from .methods.interface import Pairing as Pairing
 from .methods.interface import Pairs as Pairs
@@ -16,5 +17,6 @@ from .methods.presets import register_preset as register_preset
 from .models.pretrained import load_pretrained as load_pretrained
 from .runs.judging import calibration_report as calibration_report
 from .runs.judging import compare_models as compare_models
+from .runs.running import train as train
 from .runs.trained import load_run as load_run
 from .version import __version__ as __version__

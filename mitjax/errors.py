@@ -15,7 +15,7 @@ class RunError(RuntimeError):
     """Valid work that could not go on, such as a diverged loss. Commands exit with status 1."""
 
 
-class Interrupted(BaseException):
+class Interrupted(KeyboardInterrupt):
     """Work that stopped for a signal, after saving. Commands exit with 128 plus the signal's number."""
 
     def __init__(self, message: str, signal_number: int) -> None:

@@ -32,8 +32,8 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def percent(rate: float | None) -> str:
-    return _ABSENT if rate is None else f"{rate:.2%}"
+def percent(rate: float | None, sign: str = "") -> str:
+    return _ABSENT if rate is None else f"{rate:{sign}.2%}"
 
 
 def number(value: float | None, sign: str = "") -> str:

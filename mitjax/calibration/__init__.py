@@ -1,1 +1,1 @@
-"""Measuring calibration, fitting a temperature and comparing models, from any framework's predictions."""
+"""Arrays in, figures out: metrics, calibrators and intervals. Nothing here opens a file or prints."""

@@ -23,15 +23,19 @@ def equal_width_bins(confidence: np.ndarray, num_bins: int) -> np.ndarray:
     return ((confidence - EDGE_TOLERANCE) * num_bins).astype(np.intp)
 
 
-def ece(confidence: np.ndarray, correct: np.ndarray, num_bins: int) -> float:
+def ece(
+    confidence: np.ndarray, correct: np.ndarray, num_bins: int, shares: np.ndarray | None = None
+) -> float:
     """Σ (|B| / n) · |accuracy(B) − confidence(B)| over bins B of equal width."""
-    return _binned_error(equal_width_bins(confidence, num_bins), correct - confidence)
+    return _binned_error(equal_width_bins(confidence, num_bins), correct - confidence, shares)
 
 
-def equal_mass_ece(confidence: np.ndarray, correct: np.ndarray, num_bins: int) -> float:
+def equal_mass_ece(
+    confidence: np.ndarray, correct: np.ndarray, num_bins: int, shares: np.ndarray | None = None
+) -> float:
     """ECE over bins of equal size. Equal confidences share a bin, so the rows' order does not matter."""
     edges = [part[-1] for part in np.array_split(np.sort(confidence), min(num_bins, len(confidence)))]
-    return _binned_error(np.searchsorted(edges, confidence), correct - confidence)
+    return _binned_error(np.searchsorted(edges, confidence), correct - confidence, shares)
 
 
 def noise_floor(confidence: np.ndarray, num_bins: int) -> NoiseFloor:
@@ -41,7 +45,7 @@ def noise_floor(confidence: np.ndarray, num_bins: int) -> NoiseFloor:
 
 
 def chance_gaps(confidence: np.ndarray, num_bins: int) -> np.ndarray:
-    """[draws, occupied bins]: right answers less expected ones, if rows are right as often as they claim."""
+    """[draws, occupied bins]: how many more rows than expected a calibrated model gets right by chance."""
     ordered = np.sort(confidence)
     _, starts = np.unique(equal_width_bins(ordered, num_bins), return_index=True)
     random = np.random.default_rng(0)
@@ -52,5 +56,7 @@ def chance_gaps(confidence: np.ndarray, num_bins: int) -> np.ndarray:
     return np.array(hits) - np.add.reduceat(ordered, starts)
 
 
-def _binned_error(bins: np.ndarray, residuals: np.ndarray) -> float:
+def _binned_error(bins: np.ndarray, residuals: np.ndarray, shares: np.ndarray | None) -> float:
+    if shares is not None:
+        return float(np.abs(np.bincount(bins, shares * residuals)).sum())
     return float(np.abs(np.bincount(bins, residuals)).sum() / len(bins))

@@ -6,18 +6,12 @@ from typing import Any
 import numpy as np
 
 from mitjax.calibration import checks
-from mitjax.calibration.intervals import MIN_ROWS, judge
+from mitjax.calibration.intervals import MIN_ROWS, judge_all
+from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.calibration.resampling import Estimate, resample
 from mitjax.calibration.summary import fit_warnings, masked_label_warnings
 from mitjax.errors import UserError
-
-METRICS = {
-    "accuracy": "Accuracy",
-    "ece": "ECE",
-    "calibrated_ece": "Calibrated ECE",
-    "calibrated_nll": "Calibrated NLL",
-}
 
 
 def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bins: int) -> dict[str, Any]:
@@ -41,11 +35,7 @@ def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bi
     seeds_a, seeds_b = (
         [_estimates(model, not unfitted, num_bins, warnings) for model in side] for side in (a, b)
     )
-    result: dict[str, Any] = dict.fromkeys(METRICS)
-    for metric in METRICS:
-        if all(metric in seed for seed in seeds_a + seeds_b):
-            sides = [seed[metric] for seed in seeds_a], [seed[metric] for seed in seeds_b]
-            result[metric] = judge(*sides, metric, num_rows)
+    result: dict[str, Any] = dict.fromkeys(compared_metrics()) | judge_all(seeds_a, seeds_b, num_rows)
     scaled = result["calibrated_ece"]
     return result | {
         "ranking_reverses": None if scaled is None else _reverses(result["ece"], scaled),
@@ -69,7 +59,7 @@ def _estimates(
 ) -> dict[str, Estimate]:
     estimates, temperature = resample(model.test, model.val if is_scaled else None, num_bins)
     if temperature is not None and model.val is not None and isinstance(model.test, Predictions):
-        found = fit_warnings(model.val, temperature) + masked_label_warnings(model.test)
+        found = fit_warnings("temperature", temperature, model.val) + masked_label_warnings(model.test)
         warnings += [f"{model.name}: {warning}" for warning in found]
     return estimates
 

@@ -1,30 +1,42 @@
 """A 95% interval and a verdict for the difference between two models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
+from mitjax.calibration.metrics import Metric, compared_metrics
 from mitjax.calibration.resampling import Estimate
 
 MIN_ROWS = 30
 
 
-def judge(a: Sequence[Estimate], b: Sequence[Estimate], metric: str, num_rows: int) -> dict[str, Any]:
+def judge_all(
+    a: Sequence[Mapping[str, Estimate]], b: Sequence[Mapping[str, Estimate]], num_rows: int
+) -> dict[str, dict[str, Any]]:
+    """Judges each metric that every seed of both sides has."""
+    return {
+        key: judge([seed[key] for seed in a], [seed[key] for seed in b], metric, num_rows)
+        for key, metric in compared_metrics().items()
+        if all(key in seed for seed in (*a, *b))
+    }
+
+
+def judge(a: Sequence[Estimate], b: Sequence[Estimate], metric: Metric, num_rows: int) -> dict[str, Any]:
     """B − A for one metric, each side being the mean over its seeds."""
     mean_a, mean_b = (float(np.mean([seed.value for seed in side])) for side in (a, b))
     difference, reach = mean_b - mean_a, _half_width(a, b, num_rows)
-    if metric == "accuracy" and reach > 0:
-        reach += 0.5 / num_rows  # Accuracy moves in whole rows, which matters when few of them differ.
-    # ECE is biased upward by as much as its noise floor, so a lower floor alone must not win.
+    if metric.counts_rows and reach > 0:
+        reach += 0.5 / num_rows  # Half a step, which matters when the models differ in few rows.
+    # Chance raises ECE by up to its floor. The interval widens so that no model wins by a lower floor alone.
     bias = float(np.mean([seed.floor for seed in b]) - np.mean([seed.floor for seed in a]))
     low, high = difference - reach - max(bias, 0), difference + reach - min(bias, 0)
     verdict = "inconclusive"
     # Differences below float32's precision say how the files were saved, not which model is better.
     if (low > 1e-6 or high < -1e-6) and num_rows >= MIN_ROWS:
-        verdict = "B" if (difference > 0) == (metric == "accuracy") else "A"
+        verdict = "B" if difference * metric.better > 0 else "A"
     return {"a": mean_a, "b": mean_b, "difference": difference, "interval": [low, high], "verdict": verdict}
 
 

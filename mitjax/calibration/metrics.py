@@ -1,44 +1,98 @@
-"""ECE as a JAX function."""
+"""The metrics by name. Summaries, comparisons and reports all read this table: to add one, add a row."""
 
-import jax
-import jax.numpy as jnp
-from jax.typing import ArrayLike
+import enum
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-from mitjax.calibration import bins, checks
-from mitjax.calibration.predictions import from_logits
+import numpy as np
+
+from mitjax.calibration import bins
+from mitjax.calibration.predictions import Rows
+
+# A metric's key before calibration is its name. After it, the key has this prefix.
+BEFORE, AFTER = "", "calibrated_"
 
 
-def expected_calibration_error(logits: ArrayLike, labels: ArrayLike, num_bins: int = 15) -> jax.Array:
-    """The top-label ECE, as a fraction, over `num_bins` equal-width bins (low, high] of confidence.
+class Unit(enum.Enum):
+    RATE = "a fraction in files, and a percentage in tables"
+    NUMBER = "shown as it is"
 
-    `logits` is [examples, classes] and `labels` is [examples]. For probabilities, pass their logarithm.
 
-    Works under `jit`, with `num_bins` static, and under `vmap`. NaN logits or a label out of range raise a
-    ValueError that names the row; traced values cannot raise, so there the result is NaN.
+class Better(enum.IntEnum):
+    HIGHER, LOWER, NEITHER = 1, -1, 0
+
+
+class Metric(NamedTuple):
+    """A figure that sums up a model's rows.
+
+    Attributes:
+        measure: Gives None if the rows lack what it needs. It must respect their `shares`.
+        compared: Whether `compare` and `report` judge it `BEFORE` calibration, `AFTER` it, or both.
+        floor: What a perfectly calibrated model would score on these rows by chance, if that is not 0.
+        counts_rows: Whether it moves in steps of one row.
     """
-    checks.check_num_bins(num_bins)
-    if isinstance(logits, jax.core.Tracer) or isinstance(labels, jax.core.Tracer):
-        return _traced_ece(jnp.asarray(logits), jnp.asarray(labels), num_bins)
-    predictions = from_logits(logits, labels)
-    return jnp.asarray(bins.ece(predictions.confidence, predictions.correct, num_bins))
+
+    title: str
+    measure: Callable[[Rows], float | None]
+    unit: Unit
+    better: Better
+    compared: tuple[str, ...] = (AFTER,)
+    floor: Callable[[Rows], float] = lambda rows: 0.0
+    counts_rows: bool = False
 
 
-def _traced_ece(logits: jax.Array, labels: jax.Array, num_bins: int) -> jax.Array:
-    if labels.ndim == 2 and labels.shape == logits.shape:
-        is_one_hot = (jnp.count_nonzero(labels, axis=1) == 1) & (labels.max(axis=1) == 1)
-        labels = jnp.where(is_one_hot, labels.argmax(axis=1), -1)
-    elif labels.shape[1:] == (1,):
-        labels = labels[:, 0]
-    checks.check_shapes(logits.shape, labels.shape)
-    labels = labels.astype(jnp.promote_types(labels.dtype, jnp.float32))
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+def accuracy(rows: Rows) -> float:
+    return rows.mean(rows.correct)
 
-    confidence = jax.nn.softmax(logits).max(axis=1)
-    residuals = (logits.argmax(axis=1) == labels) - confidence
-    bin_index = ((confidence - bins.EDGE_TOLERANCE) * num_bins).astype(jnp.int32)
-    # A masked sum, since a scatter adds its terms one by one and loses digits over many rows.
-    in_bin = bin_index[None, :] == jnp.arange(num_bins)[:, None]
-    error = jnp.abs(jnp.where(in_bin, residuals[None, :], 0).sum(axis=1)).sum() / len(labels)
 
-    is_valid = (labels >= 0) & (labels < logits.shape[1]) & (labels % 1 == 0) & jnp.isfinite(confidence)
-    return jnp.where(is_valid.all(), error, jnp.nan)
+def mean_confidence(rows: Rows) -> float:
+    return rows.mean(rows.confidence)
+
+
+def nll(rows: Rows) -> float | None:
+    return mean if rows.nll is not None and math.isfinite(mean := rows.mean(rows.nll)) else None
+
+
+def brier(rows: Rows) -> float | None:
+    return None if rows.brier is None else max(rows.mean(rows.brier), 0.0)
+
+
+def equal_mass_ece(rows: Rows) -> float:
+    return bins.equal_mass_ece(rows.confidence, rows.correct, rows.num_bins, rows.shares)
+
+
+def ece(rows: Rows) -> float:
+    return bins.ece(rows.confidence, rows.correct, rows.num_bins, rows.shares)
+
+
+def ece_floor(rows: Rows) -> float:
+    """In closed form: each bin's gap is nearly normal, and this sums their mean absolute values."""
+    confidence = rows.confidence
+    variances = np.bincount(bins.equal_width_bins(confidence, rows.num_bins), confidence * (1 - confidence))
+    return float(np.sqrt(2 / np.pi * variances).sum() / len(confidence))
+
+
+METRICS = {
+    "accuracy": Metric("Accuracy", accuracy, Unit.RATE, Better.HIGHER, (BEFORE,), counts_rows=True),
+    "mean_confidence": Metric("Mean confidence", mean_confidence, Unit.RATE, Better.NEITHER, ()),
+    "nll": Metric("NLL", nll, Unit.NUMBER, Better.LOWER),
+    "brier": Metric("Brier", brier, Unit.NUMBER, Better.LOWER, ()),
+    "equal_mass_ece": Metric("Equal-mass ECE", equal_mass_ece, Unit.RATE, Better.LOWER, ()),
+    "ece": Metric("ECE", ece, Unit.RATE, Better.LOWER, (BEFORE, AFTER), ece_floor),
+}
+
+
+def measure_all(rows: Rows, prefix: str = BEFORE) -> dict[str, float | None]:
+    return {prefix + name: metric.measure(rows) for name, metric in METRICS.items()}
+
+
+def compared_metrics(*prefixes: str) -> dict[str, Metric]:
+    """The metrics that get a verdict, by their keys and with rates first. `prefixes` narrows the choice."""
+    rates_first = sorted(METRICS.items(), key=lambda entry: entry[1].unit is not Unit.RATE)
+    return {
+        prefix + name: metric._replace(title=f"Calibrated {metric.title}") if prefix == AFTER else metric
+        for prefix in prefixes or (BEFORE, AFTER)
+        for name, metric in rates_first
+        if prefix in metric.compared
+    }

@@ -26,7 +26,7 @@ def reliability_figure(test: TopLabel, temperature: float | None, num_bins: int)
     checks.check_num_bins(num_bins)
     panels = {"Before scaling": test.confidence}
     if temperature is not None and isinstance(test, Predictions):
-        panels[f"After scaling, T = {temperature:.3g}"] = test.scores(temperature).confidence
+        panels[f"After scaling, T = {temperature:.3g}"] = test.confidence_at(temperature)
     # A bare Figure needs no screen and leaves pyplot's global state alone.
     figure = Figure(figsize=(0.4 + 5 * len(panels), 6.2), layout="constrained")
     axes = figure.subplots(2, len(panels), sharex=True, sharey="row", height_ratios=[3.4, 1], squeeze=False)

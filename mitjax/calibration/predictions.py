@@ -1,12 +1,12 @@
-"""One model's checked predictions on one split, and their per-row values at any temperature.
+"""One model's checked predictions on one split, and their per-row values before and after calibration.
 
 This is NumPy on the host, in blocks that fit the cache: nothing compiles, no temporary is as large as the
 logits, and the figures do not depend on the accelerator.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,10 +24,22 @@ _BLOCK_VALUES = 2**16
 _LOWEST_EXPONENT = -70.0
 
 
-class RowScores(NamedTuple):
+class Rows(NamedTuple):
+    """A value for each row, from which metrics are computed. `shares` weighs the rows, and sums to 1."""
+
+    correct: np.ndarray
     confidence: np.ndarray
-    nll: np.ndarray
-    brier: np.ndarray
+    num_bins: int
+    nll: np.ndarray | None = None
+    brier: np.ndarray | None = None
+    shares: np.ndarray | None = None
+
+    def mean(self, values: np.ndarray) -> float:
+        if self.shares is None:
+            with np.errstate(over="ignore"):
+                return float(values.mean())
+        # Not BLAS, whose threads cost more than they save here and change the last digits.
+        return float(np.einsum("i,i", self.shares, values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +53,15 @@ class TopLabel:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def rows(self, num_bins: int) -> Rows:
+        return Rows(self.correct, self.confidence, num_bins)
+
 
 @dataclasses.dataclass(frozen=True)
 class Predictions(TopLabel):
     """Predictions with a score for every class."""
 
-    gaps: np.ndarray  # [rows, classes] float32: each logit less the highest in its row
+    gaps: np.ndarray  # [rows, classes] float32: each logit minus the highest in its row
     label_gaps: np.ndarray  # [rows] float64: the same for the true class; -inf where that is masked
 
     @property
@@ -56,16 +71,31 @@ class Predictions(TopLabel):
     def take(self, rows: slice) -> "Predictions":
         return Predictions(**{name: values[rows] for name, values in vars(self).items()})
 
-    def scores(self, temperature: float | None = None) -> RowScores:
-        """Per-row values in float64. Without a temperature, rounded probabilities count as given."""
-        sums, squares = np.empty((2, len(self)))
-        for rows, exponents in _exponents(self.gaps, temperature or 1.0, np.float64):
+    def rows(self, num_bins: int) -> Rows:
+        """Before calibration. Rounded probabilities count as given, without being normalised."""
+        squares = np.empty(len(self))
+        for rows, exponents in _exponents(self.gaps, 1.0, np.float64):
             weights = np.exp(exponents, out=exponents)
-            sums[rows], squares[rows] = weights.sum(axis=1), np.einsum("ij,ij->i", weights, weights)
-        confidence = self.confidence if temperature is None else 1 / sums
-        with np.errstate(over="ignore"):
-            nll = np.abs(self.label_gaps / (temperature or 1.0) + np.log(confidence))
-        return RowScores(confidence, nll, squares * confidence**2 - 2 * np.exp(-nll) + 1)
+            squares[rows] = np.einsum("ij,ij->i", weights, weights)
+        nll = np.abs(self.label_gaps + np.log(self.confidence))
+        brier = squares * self.confidence**2 - 2 * np.exp(-nll) + 1
+        return Rows(self.correct, self.confidence, num_bins, nll, brier)
+
+    def calibrated_rows(self, calibrate: Callable[[np.ndarray], np.ndarray], num_bins: int) -> Rows:
+        """After `calibrate`, which turns scores into log-probabilities."""
+        correct, (confidence, nll, squares) = self.correct.copy(), np.empty((3, len(self)))
+        for rows in _blocks(self.gaps):
+            scores, labels = self.gaps[rows].astype(np.float64), self.labels[rows]
+            scores[np.arange(len(labels)), labels] = self.label_gaps[rows]
+            with np.errstate(over="ignore"):
+                logs = calibrate(scores)
+            probabilities, highest = np.exp(np.maximum(logs, _LOWEST_EXPONENT)), logs.max(axis=1)
+            # A calibrator that only ties the first choice with another has not changed it.
+            is_changed = _pick(logs, scores.argmax(axis=1)) < highest
+            correct[rows] = np.where(is_changed, logs.argmax(axis=1) == labels, correct[rows])
+            confidence[rows], nll[rows] = np.exp(highest), np.abs(_pick(logs, labels))
+            squares[rows] = np.einsum("ij,ij->i", probabilities, probabilities)
+        return Rows(correct, confidence, num_bins, nll, squares - 2 * np.exp(-nll) + 1)
 
     def confidence_at(self, temperature: float) -> np.ndarray:
         """The top-label confidence alone, to float32's precision."""
@@ -101,6 +131,13 @@ class ModelPredictions:
     warnings: list[str]
 
 
+def log_softmax(logits: Any) -> Any:
+    """In NumPy for NumPy's arrays and in JAX for JAX's, so that a calibrator is written once for both."""
+    xp = logits.__array_namespace__()
+    gaps = logits - logits.max(axis=-1, keepdims=True)
+    return gaps - xp.log(xp.exp(xp.maximum(gaps, _LOWEST_EXPONENT)).sum(axis=-1, keepdims=True))
+
+
 def from_logits(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -115,6 +152,9 @@ def from_logits(
         for rows in _blocks(logits):
             gaps[rows] = logits[rows] - highest[rows, None]
         label_gaps = _pick(logits, labels) - highest
+    # A gap too wide for float32 must not pass for a masked true class.
+    lowest = np.where(np.isfinite(label_gaps), np.finfo(np.float32).min, -np.inf)
+    gaps[np.arange(len(labels)), labels] = np.maximum(label_gaps, lowest)
     return Predictions(labels, predicted == labels, _confidence(gaps, 1.0, np.float64), gaps, label_gaps)
 
 

@@ -32,20 +32,20 @@ def _predict(arguments: argparse.Namespace) -> None:
     files = [file for name in arguments.inputs for file in _find_images(name)]
     images.measure(files)
     # JAX loads only now, so that mistakes are answered quickly.
-    from mitjax.runs.trained import BATCH_SIZE, Classifier
+    from mitjax.runs.trained import BATCH_SIZES, open_run
 
-    classifier = Classifier(arguments.run)
+    run, batch_size = open_run(arguments.run), BATCH_SIZES[-1]
     rows = []
     with console.progress_bar(total=len(files), unit=" images", leave=False, delay=2) as bar:
-        for start in range(0, len(files), BATCH_SIZE):
-            part = slice(start, start + BATCH_SIZE)
-            probabilities = classifier(images.read(files, part, classifier.image_size))
+        for start in range(0, len(files), batch_size):
+            part = slice(start, start + batch_size)
+            probabilities = run(images.read(files, part, run.image_size))
             rows += [
-                {"file": str(file), "label": classifier.class_names[p.argmax()], "confidence": float(p.max())}
+                {"file": str(file), "label": run.class_names[p.argmax()], "confidence": float(p.max())}
                 for file, p in zip(files[part], probabilities, strict=True)
             ]
             bar.update(len(probabilities))
-    for warning in classifier.warnings:
+    for warning in run.warnings:
         console.warn(warning)
     print(json.dumps(rows, indent=2) if arguments.json else _table(rows))
 

@@ -4,11 +4,15 @@ import argparse
 import collections
 import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from mitjax.commands.common import exit_status, make_parser
 from mitjax.commands.config_flags import parse_with_config
 from mitjax.errors import RunError, UserError
-from mitjax.text import printable
+from mitjax.text import percent, printable
+
+if TYPE_CHECKING:
+    from mitjax.runs.sweep import Outcome
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,25 +45,42 @@ def _sweep(argv: Sequence[str] | None) -> None:
     if not arguments.workdir:
         raise UserError("A sweep needs a folder for its runs. Give one, such as --workdir=runs/grid.")
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
-    from mitjax.runs import sweep_grid
+    from mitjax.commands import cpu_memory, process
+    from mitjax.runs import sweep, sweep_grid
 
+    cpu_memory.prepare()
     axes = sweep_grid.parse_axes(arguments.backbones, arguments.methods, arguments.vary, arguments.seeds)
     grid = sweep_grid.expand(arguments.config, arguments.overrides, axes, arguments.workdir)
     grid = sweep_grid.take_share(grid, arguments.share)
 
-    from mitjax.runs import sweep
-
-    outcomes = [sweep.inspect(cell) for cell in grid] if arguments.dry_run else sweep.run_all(grid)
+    outcomes = (
+        [sweep.inspect(cell) for cell in grid]
+        if arguments.dry_run
+        else sweep.run_all(grid, process.take_over())
+    )
     counts = collections.Counter(outcome.state for outcome in outcomes)
     if arguments.json:
         print(json.dumps([outcome.to_json() for outcome in outcomes], indent=2))
     else:
-        print(printable(sweep.format_outcomes(outcomes)))
+        print(printable(_table(outcomes)))
     if counts["failed"]:
         only_mistakes = all(outcome.is_mistake for outcome in outcomes if outcome.state == "failed")
         raise (UserError if only_mistakes else RunError)(
             f"{counts['failed']} of {len(outcomes)} runs failed. Mend the cause, and run the sweep again."
         )
+
+
+def _table(outcomes: Sequence["Outcome"]) -> str:
+    if not outcomes:
+        return "This share has no runs."
+    width = max(len(outcome.cell.name) for outcome in outcomes)
+    lines = [f"{'run':<{width}}   state        accuracy   calibrated ECE"]
+    for cell, state, results, problem, _ in outcomes:
+        accuracy, ece = (percent((results or {}).get(key)) for key in ("accuracy", "calibrated_ece"))
+        lines.append(f"{cell.name:<{width}}   {state:<10}   {accuracy:>8}   {ece:>14}")
+        lines += [f"    {line}" for line in (problem or "").splitlines()]
+    counts = collections.Counter(outcome.state for outcome in outcomes)
+    return "\n".join([*lines, "", ", ".join(f"{count} {state}" for state, count in counts.items())])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from collections.abc import Sequence
 
 from mitjax import console
@@ -40,25 +41,25 @@ def _parser() -> argparse.ArgumentParser:
 def _train(argv: Sequence[str] | None) -> None:
     arguments = parse_with_config(_parser(), argv)
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
+    from mitjax.commands import cpu_memory, joining
     from mitjax.config.loading import load_config
-    from mitjax.training import cpu_memory, hosts
+    from mitjax.training import hosts
 
     cpu_memory.prepare()
-    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(hosts.Connection)}
-    with hosts.joined(hosts.Connection(**flags)):
-        config = hosts.together(lambda: load_config(arguments.config, arguments.overrides))
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(joining.Connection)}
+    with joining.joined(joining.Connection(**flags)):
+        config = hosts.together(load_config, arguments.config, arguments.overrides)
 
-        from mitjax.commands import compilation_cache
+        from mitjax.commands import process
         from mitjax.reporting.terminal import format_results
-        from mitjax.runs.experiment import run
+        from mitjax.runs.running import run_experiment
 
-        compilation_cache.use_cache()
-        folder, results = run(config, arguments.workdir)
+        run = run_experiment(config, arguments.workdir, process.take_over())
     if hosts.is_leader():
-        for warning in results["warnings"]:
+        for warning in run.results["warnings"]:
             console.warn(warning)
-        table = f"{format_results(results)}\n\nSaved in {folder}"
-        print(json.dumps(results, indent=2) if arguments.json else table)
+        table = f"{format_results(run.results)}\n\nSaved in {arguments.workdir or os.path.relpath(run.path)}"
+        print(json.dumps(run.results, indent=2) if arguments.json else table)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,1 +1,1 @@
-"""Configs: their keys and defaults, how they are loaded, and what makes one valid."""
+"""Configs: their keys, types and ranges, and how they are loaded. Nothing here reads data or weights."""

@@ -1,12 +1,18 @@
 """Every config key, with the paper's recipe as its default. `docs/config.md` explains each."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from mitjax.errors import UserError, unknown
+
 DEFAULT_PRESET = "mit_a"
+OWN_DATA = "custom"
+# They take a `pathlib.Path` too.
+PATH_KEYS = ("data.path", "data.cache_dir", "model.pretrained")
 
 
 def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
@@ -19,6 +25,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
             "seed": 0,
             "num_epochs": 350,
             "batch_size": 128,
+            "optimizer": "sgd",
             "learning_rate": 0.1,
             # Fractions of the run, so that they scale with num_epochs.
             "decay_at": (150 / 350, 250 / 350),
@@ -29,9 +36,9 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
             "checkpoint_every_steps": placeholder(int),
             "data": {
                 "name": "digits",
-                "path": placeholder(str),
+                "path": placeholder(object),
                 "tfds_name": placeholder(str),
-                "cache_dir": placeholder(str),
+                "cache_dir": placeholder(object),
                 "image_size": placeholder(int),
                 "val_size": placeholder(int),
                 "train_limit": placeholder(int),
@@ -47,7 +54,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
                 "name": "resnet18",
                 "width": 64,
                 "stem": "cifar",
-                "pretrained": placeholder(str),
+                "pretrained": placeholder(object),
                 "function": placeholder(str),
                 "fingerprint": placeholder(str),
             },
@@ -59,6 +66,29 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
             },
         }
     ).lock()
+
+
+def with_defaults(values: Mapping[str, Any]) -> ConfigDict:
+    """A new config from {"data.path": ..., ...}. Refuses unknown keys, and values of the wrong type."""
+    config = default_config()
+    known = flatten(config)
+    for key, value in values.items():
+        if key not in known:
+            raise unknown("config key", key, known)
+        try:
+            is_path = key in PATH_KEYS and value is not None
+            config.update_from_flattened_dict({key: os.fspath(value) if is_path else value})
+        except TypeError as error:
+            wanted = "path" if key in PATH_KEYS else type_of(key).__name__
+            raise UserError(f"{key} cannot be {value!r}. Give a value of the type {wanted}.") from error
+    return config
+
+
+def type_of(key: str) -> type:
+    group, _, name = key.rpartition(".")
+    return (
+        str if key in PATH_KEYS else (default_config()[group] if group else default_config()).get_type(name)
+    )
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:

@@ -1,61 +1,62 @@
-"""From `configs/NAME.py:PRESET` and its overrides to a valid config."""
+"""From `configs/NAME.py:PRESET` to a config that can still be edited."""
 
+import os
 import runpy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from mitjax.config.defaults import default_config, flatten
+from mitjax.config.defaults import flatten, with_defaults
 from mitjax.config.overrides import apply_override
-from mitjax.config.user_code import Function, running
-from mitjax.config.validation import apply_preset, validate
+from mitjax.config.user_code import running
 from mitjax.errors import UserError, unknown
 from mitjax.files import user_path
-from mitjax.models.architectures import ARCHITECTURES
 
-_NAME_FIELD = "{name}"
+
+class Origin(NamedTuple):
+    """The folder of a config's file, and the values that the file gave to keys that no flag has set."""
+
+    folder: Path
+    values: Mapping[str, Any]
+
+
+class LoadedConfig(ConfigDict):
+    """A config that knows its file, so that an edit in Python means the same as a flag."""
+
+    origin: Origin
+
+    @classmethod
+    def of(cls, config: ConfigDict, origin: Origin) -> "LoadedConfig":
+        loaded = cls(config).lock()
+        object.__setattr__(loaded, "origin", origin)
+        return loaded
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        object.__setattr__(self, "origin", state["origin"])  # ConfigDict would leave it out of a copy.
+
+
+def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Runs a config file, given as `FILE.py` or `FILE.py:PRESET`. The configs of mitjax are always found.
+
+    `overrides` are read as the flags `--config.KEY=VALUE` are. Keys that follow from the preset, the weights
+    or the data stay None until training starts, so no edit leaves a stale value behind.
+    """
+    name, preset = split_spec(os.fspath(spec))
+    file, overrides = _find_file(name), overrides or {}
+    config = _run_file(file, preset)
+    from_file = {key: value for key, value in flatten(config).items() if key not in overrides}
+    for key, value in overrides.items():
+        apply_override(config, key, str(value))
+    return LoadedConfig.of(config, Origin(file.parent.absolute(), from_file))
 
 
 def split_spec(spec: str) -> tuple[str, str]:
     """The file and the preset, which may be empty."""
     name, colon, preset = spec.rpartition(":")
     return (spec, "") if not colon or preset.endswith(".py") else (name, preset)
-
-
-def load_config(spec: str, overrides: Mapping[str, str] | None = None) -> ConfigDict:
-    name, preset = split_spec(spec)
-    file = _find_file(name)
-    config = _run_file(file, preset)
-    for key, text in (overrides or {}).items():
-        apply_override(config, key, text)
-    if config.model.pretrained:
-        _defer_to_weights(config, overrides or {})
-    if config.model.function:
-        _locate_function(config.model, file.parent)
-    validate(config)
-    apply_preset(config.method)
-    return config
-
-
-def _defer_to_weights(config: ConfigDict, overridden: Collection[str]) -> None:
-    """Clears the keys that the weights imply, unless they were chosen with those weights in mind."""
-    model, values, defaults = config.model, flatten(config), flatten(default_config())
-    implied = {"model.name", "model.width", "model.stem", "data.mean", "data.std"}
-    if "model.pretrained" not in overridden:
-        implied = {key for key in implied if values[key] == defaults[key]}
-    if _NAME_FIELD in model.pretrained:
-        model.pretrained = model.pretrained.replace(_NAME_FIELD, str(model.name))
-        implied -= {"model.name"} if "model.pretrained" in overridden else {"model.name", "model.width"}
-    for key in implied.difference(overridden):
-        apply_override(config, key, "None")
-
-
-def _locate_function(model: ConfigDict, config_folder: Path) -> None:
-    function = Function.parse(model.function).located([Path(), config_folder])
-    model.function = str(function)
-    if model.name in (None, *ARCHITECTURES):
-        model.name = function.name
 
 
 def _find_file(name: str) -> Path:
@@ -77,9 +78,9 @@ def _run_file(file: Path, preset: str) -> ConfigDict:
     with running(file):
         get_config = runpy.run_path(str(file)).get("get_config")
         given = get_config and (get_config(preset) if preset else get_config())
-    if not isinstance(given, ConfigDict) or not flatten(given).keys() >= flatten(default_config()).keys():
+    if not isinstance(given, ConfigDict):
         raise UserError(
             f"{file} must define get_config(preset), "
             "which returns mitjax.default_config(preset) with its changes."
         )
-    return given
+    return with_defaults(flatten(given))

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from mitjax.config.defaults import default_config, flatten
+from mitjax.config.defaults import default_config, flatten, type_of
 from mitjax.errors import UserError, unknown
 
 _PREFIX = "--config."
@@ -40,16 +40,11 @@ def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]
 
 
 def apply_override(config: ConfigDict, key: str, text: str) -> None:
-    keys = flatten(config)
-    if key not in keys:
+    if key not in (keys := flatten(default_config())):
         raise unknown("config key", key, keys)
-    group, _, name = key.rpartition(".")
-    owner = config[group] if group else config
-    # A key that a config file has set to None no longer knows its type.
-    default = flatten(default_config()).get(key)
-    kind = owner.get_type(name) if default is None else type(default)
+    kind = type_of(key)
     try:
-        owner[name] = _parse(text, kind)
+        config.update_from_flattened_dict({key: _parse(text, kind)})
     except (ValueError, KeyError) as error:
         raise UserError(f"{key} cannot be {text!r}. Give {_EXPECTED.get(kind, kind.__name__)}.") from error
 

@@ -1,4 +1,4 @@
-"""Checks a config before any work, and fills in what follows from its preset."""
+"""Checks that a config's values are in range, and do not contradict each other."""
 
 import math
 from collections.abc import Callable, Collection
@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from mitjax import console
-from mitjax.config.defaults import default_config, flatten
-from mitjax.data.catalogue import SOURCES
-from mitjax.data.sources import custom
+from mitjax.config.defaults import OWN_DATA, default_config, flatten
 from mitjax.errors import UserError, unknown
-from mitjax.methods.lambdas import check_lambda_settings
-from mitjax.methods.presets import METHOD_KEYS, find_preset
-from mitjax.models.architectures import ARCHITECTURES, STEMS
 
 
 class _Rule(NamedTuple):
@@ -61,27 +55,18 @@ _RULES = {
     "method.smoothing": _BELOW_ONE,
 }
 
-_CHOICES: dict[str, Collection[str]] = {
-    "dtype": ("float32", "bfloat16"),
-    "data.name": (*SOURCES, custom.NAME),
-    "model.name": ARCHITECTURES,
-    "model.stem": STEMS,
-}
+_CHOICES = {"dtype": ("float32", "bfloat16"), "model.stem": ("cifar", "imagenet")}
 
-# Keys with a default that may be None all the same, to be derived.
+# These keys have a default, but may be None when the data or the weights will supply a value.
 _FROM_OWN_DATA = {"num_epochs", "batch_size", "learning_rate", "data.crop_padding", "model.stem"}
 _FROM_WEIGHTS = {"model.name", "model.width", "model.stem"}
 
 
 def validate(config: ConfigDict) -> None:
     values, defaults = flatten(config), flatten(default_config())
-    derivable = _FROM_OWN_DATA if config.data.name == custom.NAME else set()
+    derivable = _FROM_OWN_DATA if config.data.name == OWN_DATA else set()
     derivable = derivable | _FROM_WEIGHTS if config.model.pretrained else derivable
-    if config.model.function:
-        del values["model.name"]  # It only labels the run.
     for key, value in values.items():
-        if key not in defaults:
-            raise unknown("config key", key, defaults)
         if value is None:
             if defaults[key] is not None and key not in derivable:
                 raise UserError(f"{key} cannot be None. Give it a value, such as {defaults[key]!r}.")
@@ -93,12 +78,12 @@ def validate(config: ConfigDict) -> None:
 
 
 def _check_origins(data: ConfigDict, model: ConfigDict) -> None:
-    if data.name == custom.NAME and (data.path is None) == (data.tfds_name is None):
+    if data.name == OWN_DATA and (data.path is None) == (data.tfds_name is None):
         raise UserError(
             "Name your images in one way: --config.data.path=FOLDER_ARCHIVE_OR_NPZ, "
             "or --config.data.tfds_name=NAME."
         )
-    if data.name != custom.NAME and data.tfds_name is not None:
+    if data.name != OWN_DATA and data.tfds_name is not None:
         raise UserError(f"data.tfds_name does not apply to {data.name}. Use --config=configs/custom.py.")
     for key in ("pretrained", "function"):
         if model[key] == "":
@@ -108,16 +93,3 @@ def _check_origins(data: ConfigDict, model: ConfigDict) -> None:
             "model.pretrained is for the ResNets, not for model.function. "
             "Leave it out, and call mitjax.load_pretrained in your function."
         )
-
-
-def apply_preset(method: ConfigDict) -> None:
-    """Gives each key of `method` that is unset the preset's value, and clears those that it does not read."""
-    preset = find_preset(method.name)
-    for key in METHOD_KEYS:
-        default = getattr(preset, key)
-        if default is None and method[key] is not None:
-            console.warn(f"The preset {method.name} does not use method.{key}; ignoring it.")
-        if default is None or method[key] is None:
-            method[key] = default
-    if method.alpha is not None and method.margin is not None:
-        check_lambda_settings(method.alpha, method.margin)

@@ -68,6 +68,11 @@ class Dataset:
     caveats: Sequence[Caveat] = ()
 
     @property
+    def held_out(self) -> dict[str, Split]:
+        """The sets that are evaluated when training ends, under their names in logits.npz."""
+        return {"val": self.val, "test": self.test}
+
+    @property
     def image_shape(self) -> tuple[int, ...]:
         return self.train.pixels.shape[1:]
 

@@ -67,6 +67,11 @@ class Setting:
     mean_image: Callable[[], np.ndarray]
 
 
+def stages_of(model: Any) -> list[Stage]:
+    """A model without `stages` is one stage."""
+    return list(getattr(model, "stages", [model]))
+
+
 def forward(stages: Iterable[Stage], x: jax.Array) -> jax.Array:
     for stage in stages:
         x = stage(x)

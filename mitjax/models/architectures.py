@@ -17,5 +17,3 @@ ARCHITECTURES = {
     "resnet110": Architecture(True, (3, 4, 26, 3)),
     "resnet152": Architecture(True, (3, 8, 36, 3)),
 }
-
-STEMS = ("cifar", "imagenet")

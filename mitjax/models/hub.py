@@ -35,7 +35,7 @@ def find_weights(source: str) -> Path:
 def _download(name: str) -> Path:
     import huggingface_hub
 
-    # The cache comes first: it needs no network, and keeps a sweep on one revision.
+    # The cache comes first: it needs no network, and gives every run of a sweep the same weights.
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, _WEIGHTS), str):
         return Path(cached)
     console.note(f"Downloading {name} from Hugging Face")

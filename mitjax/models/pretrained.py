@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from flax import nnx
 from jax.typing import DTypeLike
 
 from mitjax.errors import UserError
@@ -44,7 +45,7 @@ class Weights:
         return {"name": name, "width": max(width, 1), "stem": "cifar" if kernel == 3 else "imagenet"}
 
     def fingerprint(self) -> str:
-        """Of all that a run starts from, so not of the head."""
+        """A hash of the tensors that a run starts from. The head is left out, since a run gets a new one."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self._used(with_head=False).items()):
             digest.update(name.encode() + tensor.tobytes())
@@ -60,7 +61,7 @@ class Weights:
                 f"{_REMEDY if is_implied else remedy}"
             )
 
-    def load_into(self, model: ResNet, *, with_head: bool) -> None:
+    def load_into(self, model: nnx.Module, *, with_head: bool) -> None:
         if fault := self._fault(model, with_head):
             raise UserError(f"{self.source} does not fit the network: {fault}.\n{_REMEDY}")
         torch_layout.assign(model, self._used(with_head))
@@ -68,7 +69,7 @@ class Weights:
     def _used(self, with_head: bool) -> dict[str, np.ndarray]:
         return {name: each for name, each in self.tensors.items() if with_head or not name.startswith(_HEAD)}
 
-    def _fault(self, model: ResNet, with_head: bool) -> str | None:
+    def _fault(self, model: nnx.Module, with_head: bool) -> str | None:
         tensors = self._used(with_head)
         shapes = {
             name: torch_layout.torch_shape(variable)

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from mitjax.config.user_code import Function, running
 from mitjax.errors import UserError
-from mitjax.methods.interface import forward
+from mitjax.methods.interface import forward, stages_of
 
 _ARGUMENTS = ("num_classes", "rngs", "image_size", "dtype")
 _TRIAL_BATCH = 2
@@ -54,13 +54,13 @@ def build(function: Function, config: ConfigDict, num_classes: int) -> nnx.Modul
 
 
 def _try_out(model: nnx.Module, function: Function, size: int, num_classes: int) -> None:
-    """Traces a copy of the model, as the step does, for the faults that would train on without a word."""
+    """Traces a copy of the model, to find the faults that training itself would not report."""
     graph, state = nnx.split(model)
 
     def classify(state: nnx.State, images: jax.Array) -> Any:
         copy = nnx.merge(graph, state, copy=True)
         copy.eval()
-        return forward(getattr(copy, "stages", [copy]), images)
+        return forward(stages_of(copy), images)
 
     images = np.zeros((_TRIAL_BATCH, size, size, 3), np.float32)
     traced, logits = jax.make_jaxpr(classify, return_shape=True)(state, images)

@@ -10,8 +10,8 @@ import numpy as np
 from mitjax.calibration import bins
 from mitjax.calibration.predictions import Predictions
 from mitjax.calibration.resampling import NUM_RESAMPLES, Estimate, resample
+from mitjax.calibration.summary import NUM_BINS
 
-NUM_BINS = 15
 TEMPERATURES = np.geomspace(0.25, 4, 49)
 # Resampled values are stored as whole numbers of this unit away from the value itself.
 _UNIT = 1e-6

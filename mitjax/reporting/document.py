@@ -3,19 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mitjax.calibration.comparison import METRICS
+from mitjax.calibration.metrics import Metric, Unit, compared_metrics
 from mitjax.reporting import paper
 from mitjax.reporting.grouping import Section, Seeds, show
-from mitjax.reporting.runs import Note
+from mitjax.reporting.runs import Note, tabulated_metrics
 
-# A key of results.json: (title, the paper's name for it)
-TABLES = {
-    "accuracy": ("Accuracy", "accuracy"),
-    "ece": ("ECE", "ece"),
-    "paper_calibrated_ece": ("Calibrated ECE, at the paper's grid temperature", "calibrated_ece"),
-    "calibrated_ece": ("Calibrated ECE, at the temperature of lowest NLL", ""),
-    "optimal_ece": ("Optimal ECE (an oracle)", "optimal_ece"),
-}
 VERDICTS = {"A": "worse", "B": "better", "inconclusive": "inconclusive"}
 _SIZES = {"n_train": "training", "n_val": "validation", "n_test": "test"}
 
@@ -50,7 +42,8 @@ Block = Heading | Paragraph | Items | Table | Plots
 def compose(sections: Sequence[Section], notes: Sequence[Note], baseline: str) -> Iterator[Block]:
     yield Heading(1, "Accuracy and calibration")
     yield Paragraph(
-        "Test results, in percent: the mean ± the standard deviation over seeds, and the rank in brackets. "
+        "Test results, with rates in percent: the mean ± the standard deviation over seeds, and the rank in "
+        "brackets. Calibrated figures use the temperature of lowest NLL, unless the title names another. "
         f"A gain is a method's mean less that of {baseline}, averaged over the backbones that have both; for "
         "ECE, lower is better. Ranks and gains ignore noise, and the verdicts do not. The paper is Wang et "
         "al., CVPR 2023, and its gains are over all of its own backbones."
@@ -58,8 +51,8 @@ def compose(sections: Sequence[Section], notes: Sequence[Note], baseline: str) -
     for section in sections:
         yield Heading(2, section.title)
         yield Paragraph(f"{_sizes(section)} {against_the_paper(section)}".strip())
-        for key, (title, _) in TABLES.items():
-            yield from (Heading(3, title), _metric_table(section, key, baseline))
+        for key, metric in tabulated_metrics().items():
+            yield from (Heading(3, metric.title), _metric_table(section, key, metric, baseline))
         for backbone in section.backbones:
             yield from (Heading(3, f"Noise and cost, {backbone}"), _cost_table(section, backbone, baseline))
             yield Heading(3, f"Verdicts against {baseline}, {backbone}")
@@ -92,28 +85,37 @@ def _sizes(section: Section) -> str:
     return f"{'; '.join([f'Images: {sizes}', *settings])}."
 
 
-def _metric_table(section: Section, key: str, baseline: str) -> Table:
-    name_in_paper, methods = TABLES[key][1], section.methods
+def _metric_table(section: Section, key: str, metric: Metric, baseline: str) -> Table:
+    name_in_paper, methods = paper.NAMES.get(key, ""), section.methods
     columns = [["Method", *methods]]
     for backbone in section.backbones:
         found = section.column(backbone)
-        ours = {m: _mean_and_spread(seeds, key, section.rank(m, backbone, key)) for m, seeds in found.items()}
+        ours = {
+            m: _mean_and_spread(seeds, key, metric.unit, section.rank(m, backbone, key, metric.better))
+            for m, seeds in found.items()
+        }
         columns.append([backbone, *(ours.get(method, "") for method in methods)])
         theirs = {method: seeds.in_paper.get(name_in_paper, "") for method, seeds in found.items()}
         columns.append(["paper", *(theirs.get(method, "") for method in methods)])
     gains = (section.average_gain(method, baseline, key) for method in methods)
-    columns.append(["Average gain", *("" if gain is None else f"{100 * gain:+z.2f}" for gain in gains)])
+    columns.append(
+        ["Average gain", *("" if gain is None else _figure(gain, metric.unit, "+") for gain in gains)]
+    )
     if baseline == "erm":
         reported = (paper.average_gain(section.dataset, method).get(name_in_paper, "") for method in methods)
         columns.append(["paper's gain", *reported])
     return _without_empty(columns)
 
 
-def _mean_and_spread(seeds: Seeds, key: str, rank: int | None) -> str:
+def _mean_and_spread(seeds: Seeds, key: str, unit: Unit, rank: int | None) -> str:
     if (mean := seeds.mean(key)) is None:
         return ""
     spread = seeds.spread(key)
-    return f"{100 * mean:.2f}{'' if spread is None else f' ± {100 * spread:.2f}'} ({rank})"
+    return f"{_figure(mean, unit)}{'' if spread is None else f' ± {_figure(spread, unit)}'} ({rank})"
+
+
+def _figure(value: float, unit: Unit, sign: str = "") -> str:
+    return f"{100 * value:{sign}z.2f}" if unit is Unit.RATE else f"{value:{sign}z.3f}"
 
 
 def _cost_table(section: Section, backbone: str, baseline: str) -> Table:
@@ -148,8 +150,14 @@ def _verdicts(section: Section, backbone: str, baseline: str) -> Iterator[Block]
             f"None: they need runs of {baseline} and of another method, with logits of one test set."
         )
         return
-    rows = [[m, *(_verdict(metric, each.get(metric)) for metric in METRICS)] for m, each in found.items()]
-    yield _without_empty(list(zip(["Method", *METRICS.values()], *rows, strict=True)))
+    metrics = compared_metrics()
+    rows = [
+        [name, *(_verdict(each.get(key), m.unit) for key, m in metrics.items())]
+        for name, each in found.items()
+    ]
+    yield _without_empty(
+        list(zip(["Method", *(metric.title for metric in metrics.values())], *rows, strict=True))
+    )
     singles = [method for method, seeds in column.items() if len(seeds.digests) == 1]
     caveat = (
         f" They cannot cover the seeds of a method with one run: {', '.join(singles)}." if singles else ""
@@ -160,13 +168,11 @@ def _verdicts(section: Section, backbone: str, baseline: str) -> Iterator[Block]
     )
 
 
-def _verdict(metric: str, found: dict[str, Any] | None) -> str:
+def _verdict(found: dict[str, Any] | None, unit: Unit) -> str:
     if found is None:
         return ""
     values = found["difference"], *found["interval"]
-    difference, low, high = (
-        f"{v:+z.3f}" if metric == "calibrated_nll" else f"{100 * v:+z.2f}" for v in values
-    )
+    difference, low, high = (_figure(value, unit, "+") for value in values)
     return f"{difference} ({low} to {high}) {VERDICTS[found['verdict']]}"
 
 

@@ -9,8 +9,8 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mitjax.calibration.comparison import METRICS
-from mitjax.calibration.intervals import judge
+from mitjax.calibration.intervals import judge_all
+from mitjax.calibration.metrics import Better
 from mitjax.methods.presets import BUILT_IN_PRESETS, METHOD_KEYS, PRESETS
 from mitjax.reporting import paper
 from mitjax.reporting.digest import Digest
@@ -59,11 +59,11 @@ class Section:
     def column(self, backbone: str) -> dict[str, Seeds]:
         return {m: self.cells[m, backbone] for m in self.methods if (m, backbone) in self.cells}
 
-    def rank(self, method: str, backbone: str, key: str) -> int | None:
+    def rank(self, method: str, backbone: str, key: str, better: Better) -> int | None:
         """From 1, the best. Equal means share a rank."""
-        sign, own = -1 if key == "accuracy" else 1, self.cells[method, backbone].mean(key)
+        own = self.cells[method, backbone].mean(key)
         others = [mean for seeds in self.column(backbone).values() if (mean := seeds.mean(key)) is not None]
-        return None if own is None else 1 + sum(sign * (other - own) < -1e-12 for other in others)
+        return None if own is None else 1 + sum(better * (other - own) > 1e-12 for other in others)
 
     def average_gain(self, method: str, baseline: str, key: str) -> float | None:
         """The method's mean less the baseline's, over the backbones that have both."""
@@ -83,11 +83,7 @@ class Section:
         if not a or not b or len({digest.test_labels for digest in a + b}) > 1:
             return {}
         rows = column[method].runs[0].results["n_test"]
-        return {
-            metric: judge([d.estimates[metric] for d in a], [d.estimates[metric] for d in b], metric, rows)
-            for metric in METRICS
-            if all(metric in digest.estimates for digest in a + b)
-        }
+        return judge_all([d.estimates for d in a], [d.estimates for d in b], rows)
 
 
 def make_sections(runs: Sequence[Run]) -> tuple[list[Section], list[Note]]:

@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-# Apart from configs/, so that an edited config does not pass for the paper's.
+# Our keys, and what the paper calls those figures.
+NAMES = {
+    "accuracy": "accuracy",
+    "ece": "ece",
+    "paper_calibrated_ece": "calibrated_ece",
+    "optimal_ece": "optimal_ece",
+}
+WITH_GAINS = ("accuracy", "calibrated_ece")
+
+# Kept apart from configs/, so that an edited config does not pass for the paper's.
 _COMMON = {
     "num_epochs": 350,
     "batch_size": 128,

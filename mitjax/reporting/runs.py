@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from mitjax import console
+from mitjax.calibration.metrics import METRICS, Metric, Unit, compared_metrics
 from mitjax.calibration.predictions import Predictions
 from mitjax.errors import UserError
 from mitjax.formats.load import load
 from mitjax.reporting.digest import Digest
-from mitjax.runs.folder import CHECKPOINTS, CONFIG, DIGEST, LOGITS, METRICS, RESULTS, RunFolder
+from mitjax.runs.folder import CHECKPOINTS, CONFIG, DIGEST, EPOCH_LOG, LOGITS, RESULTS, RunFolder
 from mitjax.runs.identity import identity
 
-RATES = ("accuracy", "ece", "calibrated_ece", "paper_calibrated_ece", "optimal_ece", "noise_floor")
 CURVES = ("val_accuracy", "val_nll")
 _NAMES = ("dataset", "backbone", "method")
 _FACTS = ("n_train", "n_val", "n_test", "num_epochs", "dtype", "data_fingerprint")
@@ -43,6 +43,15 @@ class Note(NamedTuple):
     status: str
     text: str
     is_counted: bool = False
+
+
+def tabulated_metrics() -> dict[str, Metric]:
+    """The keys of results.json that get a table: those that get a verdict, and two more of the paper's."""
+    ece = METRICS["ece"]
+    return compared_metrics() | {
+        "paper_calibrated_ece": ece._replace(title="Calibrated ECE, at the paper's grid temperature"),
+        "optimal_ece": ece._replace(title="Optimal ECE (an oracle)"),
+    }
 
 
 def read_all(root: RunFolder) -> tuple[list[Run], list[Note]]:
@@ -73,7 +82,7 @@ def keep(runs: list[Run], root: str) -> None:
             copy.write_json(DIGEST, run.digest.to_json(), indent=None)
         if (run.folder.path / CONFIG).exists():
             copy.write_json(CONFIG, _without_paths(run.folder.read_config()))
-        for name in (METRICS, RESULTS):
+        for name in (EPOCH_LOG, RESULTS):
             if (run.folder.path / name).exists():
                 copy.write(name, (run.folder.path / name).read_bytes())
 
@@ -133,8 +142,9 @@ def _read(name: str, folder: RunFolder, notes: list[Note]) -> Run:
 def _check_results(results: Mapping[str, Any]) -> None:
     wrong = [key for key in _NAMES if not isinstance(results.get(key), str)]
     wrong += [key for key in ("seed", "n_test") if type(results.get(key)) is not int]
-    wrong += [key for key in RATES if _number(results.get(key), 1) != results.get(key)]
-    wrong += [key for key in ("train_seconds",) if _number(results.get(key)) != results.get(key)]
+    limits = {key: 1 if metric.unit is Unit.RATE else math.inf for key, metric in tabulated_metrics().items()}
+    limits |= {"noise_floor": 1, "train_seconds": math.inf}
+    wrong += [key for key, most in limits.items() if _number(results.get(key), most) != results.get(key)]
     wrong += [key for key in ("accuracy",) if results.get(key) is None]
     if wrong:
         raise UserError(f"{RESULTS} has no valid {', '.join(wrong)}. Restore it from a copy.")
@@ -162,7 +172,7 @@ def _epochs(folder: RunFolder) -> list[dict[str, float | None]]:
     """As many as can be read: they serve only the curves."""
     epochs = []
     try:
-        for line in (folder.path / METRICS).read_bytes().splitlines():
+        for line in (folder.path / EPOCH_LOG).read_bytes().splitlines():
             if line.strip():
                 epoch = dict(json.loads(line))
                 epochs.append({key: _number(epoch.get(key)) for key in CURVES})

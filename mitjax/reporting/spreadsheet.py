@@ -5,11 +5,11 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from mitjax.calibration.comparison import METRICS
+from mitjax.calibration.metrics import Unit, compared_metrics
 from mitjax.reporting import paper
-from mitjax.reporting.document import TABLES, VERDICTS, against_the_paper, devices
+from mitjax.reporting.document import VERDICTS, against_the_paper, devices
 from mitjax.reporting.grouping import Section
-from mitjax.reporting.runs import Note
+from mitjax.reporting.runs import Note, tabulated_metrics
 from mitjax.text import one_line
 
 _NAMES = ("section", "dataset", "backbone", "method", "status", "seeds")
@@ -38,30 +38,38 @@ def _row(section: Section, method: str, backbone: str, baseline: str) -> dict[st
     names = section.title, section.dataset, backbone, method, "finished", len(seeds.runs)
     row: dict[str, Any] = dict(zip(_NAMES, names, strict=True))
     reported_gains = paper.average_gain(section.dataset, method) if baseline == "erm" else {}
-    for key, (_, name_in_paper) in TABLES.items():
+    for key, metric in tabulated_metrics().items():
         row |= {
-            key: _percent(seeds.mean(key)),
-            f"{key}_sd": _percent(seeds.spread(key)),
-            f"{key}_rank": section.rank(method, backbone, key),
-            f"{key}_average_gain": _percent(section.average_gain(method, baseline, key)),
+            key: _scaled(seeds.mean(key), metric.unit),
+            f"{key}_sd": _scaled(seeds.spread(key), metric.unit),
+            f"{key}_rank": section.rank(method, backbone, key, metric.better),
+            f"{key}_average_gain": _scaled(section.average_gain(method, baseline, key), metric.unit),
         }
-        for suffix, reported in (("", seeds.in_paper), ("_average_gain", reported_gains)):
-            if name_in_paper and (not suffix or name_in_paper in ("accuracy", "calibrated_ece")):
-                value = reported.get(name_in_paper)
-                row[f"reported_{name_in_paper}{suffix}"] = float(value) if value else None
-    row |= {"noise_floor": _percent(seeds.mean("noise_floor")), "train_seconds": seeds.mean("train_seconds")}
+        if name := paper.NAMES.get(key):
+            row[f"reported_{name}"] = _number(seeds.in_paper.get(name))
+        if name in paper.WITH_GAINS:
+            row[f"reported_{name}_average_gain"] = _number(reported_gains.get(name))
+    row |= {
+        "noise_floor": _scaled(seeds.mean("noise_floor"), Unit.RATE),
+        "train_seconds": seeds.mean("train_seconds"),
+    }
     row |= {"devices": devices(seeds), "against": baseline}
     verdicts = section.verdicts(method, baseline, backbone)
-    for metric in METRICS:
-        found, scale = verdicts.get(metric), 1 if metric == "calibrated_nll" else 100
-        values = [scale * v for v in (found["difference"], *found["interval"])] if found else [None] * 3
-        row |= zip((f"{metric}_{part}" for part in ("difference", "low", "high")), values, strict=True)
-        row[f"{metric}_verdict"] = found and VERDICTS[found["verdict"]]
+    for key, metric in compared_metrics().items():
+        found = verdicts.get(key)
+        values = (found["difference"], *found["interval"]) if found else (None,) * 3
+        for part, value in zip(("difference", "low", "high"), values, strict=True):
+            row[f"{key}_{part}"] = _scaled(value, metric.unit)
+        row[f"{key}_verdict"] = found and VERDICTS[found["verdict"]]
     return row | {"note": against_the_paper(section)}
 
 
-def _percent(rate: float | None) -> float | None:
-    return None if rate is None else 100 * rate
+def _scaled(value: float | None, unit: Unit) -> float | None:
+    return 100 * value if value is not None and unit is Unit.RATE else value
+
+
+def _number(text: str | None) -> float | None:
+    return float(text) if text else None
 
 
 def _cell(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mitjax.calibration.comparison import METRICS
+from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, Unit, compared_metrics
 from mitjax.text import align, number, paragraph, percent, printable
 
 
@@ -12,16 +12,10 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     is_scaled = summary["temperature"] is not None
     rows = [
         ["", "unscaled", "scaled"],
-        ["Accuracy", percent(summary["accuracy"]), percent(summary["accuracy"])],
         *(
-            [title, show(summary[key]), show(summary[f"calibrated_{key}"])]
-            for title, key, show in (
-                ("Mean confidence", "mean_confidence", percent),
-                ("NLL", "nll", number),
-                ("Brier", "brier", number),
-                ("Equal-mass ECE", "equal_mass_ece", percent),
-                ("ECE", "ece", percent),
-            )
+            [metric.title, *(show(summary[prefix + name], metric.unit) for prefix in (BEFORE, AFTER))]
+            for name, metric in METRICS.items()
+            if name in summary  # A stored run may be older than a metric.
         ),
         ["Noise floor of ECE", percent(summary["unscaled_noise_floor"]), percent(summary["noise_floor"])],
         ["  its 95% range", _span(summary["unscaled_noise_range"]), _span(summary["noise_range"])],
@@ -30,6 +24,10 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     sizes = f"{summary['n_test']:,} test rows, {summary['n_val'] or 0:,} validation rows"
     parts = [f"{sizes}, {summary['num_bins']} bins", table, _temperatures(summary), _conclusion(summary)]
     return "\n\n".join(part for part in parts if part)
+
+
+def show(value: float | None, unit: Unit, sign: str = "") -> str:
+    return (percent if unit is Unit.RATE else number)(value, sign)
 
 
 def _span(ends: Sequence[float]) -> str:
@@ -74,17 +72,13 @@ def _conclusion(summary: Mapping[str, Any]) -> str:
 
 def format_comparison(result: Mapping[str, Any]) -> str:
     rows = [["", "A", "B", "B - A", "95% interval", "verdict"]]
-    for metric, title in METRICS.items():
-        if (found := result[metric]) is None:
+    for key, metric in compared_metrics().items():
+        if (found := result[key]) is None:
             continue
-        is_rate = metric != "calibrated_nll"
-        values = [(percent if is_rate else number)(found[side]) for side in "ab"]
-        difference, low, high = (
-            f"{value:+.2%}" if is_rate else number(value, "+")
-            for value in (found["difference"], *found["interval"])
-        )
+        values = [show(found[side], metric.unit) for side in "ab"]
+        difference, low, high = (show(x, metric.unit, "+") for x in (found["difference"], *found["interval"]))
         verdict = found["verdict"] if found["verdict"] == "inconclusive" else f"{found['verdict']} is better"
-        rows.append([title, *values, difference, f"{low} to {high}", verdict])
+        rows.append([metric.title, *values, difference, f"{low} to {high}", verdict])
     sizes = f"{result['n_test']:,} test rows, {result['num_bins']} bins"
     sources = printable("\n".join(result["assumed"]))
     return "\n\n".join(
@@ -134,4 +128,6 @@ def format_results(results: Mapping[str, Any]) -> str:
         f"{results['method']}, {results['backbone']} on {results['dataset']}, seed {results['seed']}: "
         f"{epochs} over {results['n_train']:,} images"
     )
-    return f"{title}\n\n{format_summary(results)}"
+    # Early runs stored no calibrated accuracy, since a temperature cannot change it.
+    summary = {"calibrated_accuracy": results["accuracy"], **results}
+    return f"{title}\n\n{format_summary(summary)}"

@@ -1,1 +1,1 @@
-"""Runs: their folders, their identity, and the path from a config to results."""
+"""Runs: from a config to a folder of results, and from that folder back to a model."""

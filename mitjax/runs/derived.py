@@ -1,4 +1,4 @@
-"""Fills in the keys that follow from the model and the data, after all overrides, so nothing goes stale."""
+"""Fills in the keys that follow from the model and the data, once every edit is made."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +14,10 @@ from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.models import hub, user_models
 from mitjax.models.pretrained import read_weights
+from mitjax.runs.checking import IMPLIED_BY_WEIGHTS
 
 # One grey level, for a channel that never varies.
 _LEAST_STD = 1 / 255
-_FROM_WEIGHTS = ("model.name", "model.width", "model.stem", "data.mean", "data.std")
 
 
 def derive_from_model(config: ConfigDict, resumed: Mapping[str, Any] | None = None) -> None:
@@ -33,11 +33,11 @@ def derive_from_model(config: ConfigDict, resumed: Mapping[str, Any] | None = No
     elif model.pretrained:
         stored = flatten(resumed or {})
         if stored.get("model.pretrained") == model.pretrained and not hub.is_local(model.pretrained):
-            _fill(config, {key: stored[key] for key in (*_FROM_WEIGHTS, "model.fingerprint")})
+            _fill(config, {key: stored[key] for key in (*IMPLIED_BY_WEIGHTS, "model.fingerprint")})
             return
         weights = read_weights(model.pretrained)
         implied = (*weights.network().values(), weights.mean, weights.std)
-        chosen = _fill(config, dict(zip(_FROM_WEIGHTS, implied, strict=True)))
+        chosen = _fill(config, dict(zip(IMPLIED_BY_WEIGHTS, implied, strict=True)))
         weights.check(model.name, model.width, model.stem)
         _set_fingerprint(model, weights.fingerprint())
         _announce("the weights", chosen)

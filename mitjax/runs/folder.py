@@ -8,21 +8,24 @@ from typing import Any
 
 from etils import epath
 
+from mitjax.buckets import bucket_path, is_remote, names_in
 from mitjax.errors import UserError
 from mitjax.files import user_path, write_atomically
-from mitjax.runs.buckets import bucket_path
 
 FORMAT_VERSION = 1
 
 CONFIG = "config.json"
-METRICS = "metrics.jsonl"
+EPOCH_LOG = "metrics.jsonl"
 EVENTS = "events.out.tfevents.mitjax"
 CHECKPOINTS = "checkpoints"
 LOGITS = "logits.npz"
 RELIABILITY = "reliability.png"
 RESULTS = "results.json"
+MODEL_CODE = "model_code.py"
 DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` made
-RUN_FILES = (CONFIG, METRICS, EVENTS, LOGITS, RELIABILITY, RESULTS, DIGEST)
+RUN_FILES = (CONFIG, EPOCH_LOG, EVENTS, LOGITS, RELIABILITY, RESULTS, DIGEST)
+
+RESTORE = "Restore the run's folder from a copy, or train again in a new one."
 
 
 class RunFolder:
@@ -32,30 +35,32 @@ class RunFolder:
         self._name = os.fspath(path)
         if not self._name:
             raise UserError("The name of the run's folder is empty. Give a path.")
-        self.is_remote = "://" in self._name
+        self.is_remote = is_remote(self._name)
         self.path = bucket_path(self._name) if self.is_remote else epath.Path(user_path(path).resolve())
 
     def __str__(self) -> str:
         return self._name
 
-    def holds_run(self) -> bool:
+    def holds(self, name: str) -> bool:
         try:
-            return (self.path / CONFIG).exists() or self.is_finished()
+            return name in names_in(self.path)
         except Exception as error:  # A bucket's refusals are not all OSErrors.
             raise UserError(
-                f"Cannot read {self} ({error}). Check its name, and your access to it."
+                f"Cannot read {self} ({error}). Check your access to it, or give another folder or --workdir."
             ) from error
 
+    def holds_run(self) -> bool:
+        return self.holds(CONFIG) or self.is_finished()
+
     def is_finished(self) -> bool:
-        return (self.path / RESULTS).exists()
+        return self.holds(RESULTS)
 
     def check_free(self) -> None:
-        """Refuses a folder without a run whose files a run would overwrite."""
-        for name in (METRICS, CHECKPOINTS, LOGITS, RELIABILITY):
-            if (self.path / name).exists():
-                raise UserError(
-                    f"{self} holds {name} but no {CONFIG}, so it is not this run's. Give another --workdir."
-                )
+        """Refuses a folder that holds no run, but does hold files that a run would overwrite."""
+        for name in filter(self.holds, (EPOCH_LOG, CHECKPOINTS, LOGITS, RELIABILITY)):
+            raise UserError(
+                f"{self} holds {name} but no {CONFIG}, so it is not this run's. Give another --workdir."
+            )
 
     def read_config(self) -> dict[str, Any]:
         return self.read_json(CONFIG)

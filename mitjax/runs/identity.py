@@ -6,7 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from mitjax.config.defaults import default_config, flatten
+from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.runs.folder import RunFolder
 
@@ -35,6 +38,16 @@ def identity(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
+    """The content of config.json: enough to rebuild the model without the data."""
+    summary = {
+        "fingerprint": dataset.fingerprint,
+        "image_shape": list(dataset.image_shape),
+        "class_names": list(dataset.class_names),
+    }
+    return config.to_dict() | {"data_summary": summary}
+
+
 def default_workdir(description: Mapping[str, Any]) -> str:
     """Hashes only what differs from the defaults, so that a new config key moves no run."""
     values, defaults = identity(description), flatten(default_config())
@@ -54,12 +67,12 @@ def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complet
 
 
 def check_same_run(folder: RunFolder, description: Mapping[str, Any], *, is_complete: bool = True) -> None:
-    """Refuses a folder that holds another run. Unless `is_complete`, unset keys may yet be derived."""
+    """Refuses a folder that holds another run. Unless `is_complete`, a key that is None matches anything."""
     stored, wanted = identity(folder.read_config()), identity(description)
     differences = [
         f"  {_TITLES.get(key, key)}: {stored.get(key)} there, {value} here"
         for key, value in wanted.items()
-        if stored.get(key) != value and (value is not None or (is_complete and key != "dtype"))
+        if stored.get(key) != value and (is_complete or value is not None)
     ]
     if differences:
         remedy = "Give another --workdir, or repeat that run's own settings and data to resume it."

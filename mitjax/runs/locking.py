@@ -1,21 +1,24 @@
 """Keeps two live runs out of one folder."""
 
 import contextlib
-import fcntl
-import os
+import errno
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 
+import filelock
 from etils import epath
 
 from mitjax import console
+from mitjax.buckets import filesystem
 from mitjax.errors import UserError, is_disk_full
 from mitjax.runs.folder import RunFolder
 
 _LOCK = ".lock"
 _LEASE_SECONDS = 60.0
+# Some cluster file systems are mounted without locks.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
@@ -38,22 +41,25 @@ def _in_use(folder: RunFolder) -> UserError:
 @contextlib.contextmanager
 def _file_lock(folder: RunFolder) -> Iterator[None]:
     folder.path.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    # A soft lock would outlive a killed run, and keep its restart out.
+    lock = filelock.FileLock(folder.path / _LOCK, blocking=False, fallback_to_soft=False)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _in_use(folder) from None
-        except OSError as error:  # Some cluster file systems are mounted without locks.
-            console.warn(f"{folder} cannot be locked ({error.strerror}). Start no second run in it.")
+        lock.acquire()
+    except filelock.Timeout:
+        raise _in_use(folder) from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        console.warn(f"{folder} cannot be locked ({error.strerror}). Start no second run in it.")
+    try:
         yield
     finally:
-        os.close(descriptor)
+        lock.release()
 
 
 @contextlib.contextmanager
 def _lease(folder: RunFolder) -> Iterator[None]:
-    """A bucket has no locks, so a live run keeps rewriting a file. Watching it needs no common clock."""
+    """filelock cannot lock a bucket. A live run keeps rewriting a file there, and a newcomer watches it."""
     path, owner, released = folder.path / _LOCK, uuid.uuid4().hex, threading.Event()
     if (first_seen := _read(path)) is not None:
         console.note(f"Checking, for up to {_LEASE_SECONDS:.0f} s, whether a run is still using {folder}.")
@@ -81,7 +87,7 @@ def _lease(folder: RunFolder) -> Iterator[None]:
         released.set()
         thread.join()
         with contextlib.suppress(OSError):
-            path.unlink()
+            filesystem().rm_file(str(path))  # `unlink` would read brackets as a pattern.
 
 
 def _read(path: epath.Path) -> str | None:

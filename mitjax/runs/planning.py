@@ -1,6 +1,5 @@
 """Compiles the real training step for a TPU slice that is not there, and reads the compiler's account."""
 
-import copy
 import importlib.util
 import math
 import os
@@ -14,7 +13,8 @@ from ml_collections import ConfigDict
 from mitjax.data.splits import Dataset, Split
 from mitjax.errors import UserError, unknown
 from mitjax.models import hub
-from mitjax.models.architectures import ARCHITECTURES
+from mitjax.models.catalogue import NETWORKS
+from mitjax.runs.checking import checked
 from mitjax.runs.derived import derive_from_data, derive_from_model
 from mitjax.training.devices import Devices
 from mitjax.training.trainer import Trainer, check_batch_fills_devices
@@ -50,7 +50,7 @@ _DATA_SHAPES = {
 
 def plan(config: ConfigDict, topology: str, classes: int | None = None) -> dict[str, Any]:
     """What one step of `config` costs each chip of `topology`."""
-    config = copy.deepcopy(config)
+    config = checked(config)
     dataset = _blank_dataset(config, classes)
     chip, devices = describe_slice(topology)
     _derive_offline(config)
@@ -119,7 +119,7 @@ def _derive_offline(config: ConfigDict) -> None:
     if model.pretrained and not hub.is_local(model.pretrained):
         named = re.search(r"resnet\d+", model.pretrained)
         model.name = model.name or (named and named[0])
-        if model.name not in ARCHITECTURES:
+        if model.name not in NETWORKS:
             raise UserError(f"Planning does not fetch {model.pretrained}. Name its network with model.name.")
         model.width, model.stem = model.width or 64, model.stem or "imagenet"
     else:

@@ -1,4 +1,4 @@
-"""The cells of a sweep: a valid config and a folder for each run."""
+"""The grid of a sweep. Each of its cells is one run: a valid config and a folder."""
 
 import contextlib
 import copy
@@ -19,6 +19,7 @@ from mitjax.config.overrides import apply_override
 from mitjax.config.validation import validate
 from mitjax.errors import UserError
 from mitjax.methods.presets import BUILT_IN_PRESETS, PAPER_PRESETS
+from mitjax.runs.checking import checked
 
 _FLAGS = {"model.name": "--backbones", "method.name": "--methods", "seed": "--seeds"}
 _METHOD_GROUPS = {"paper": PAPER_PRESETS, "all": BUILT_IN_PRESETS}
@@ -70,9 +71,9 @@ def expand(spec: str, overrides: Mapping[str, str], axes: Axes, workdir: str) ->
         shared = {**overrides, "model.name": backbone} if backbone else dict(overrides)
         plain: dict[str, Any] = {}
         with contextlib.suppress(UserError):  # It may be valid only with a varied key.
-            plain = flatten(load_config(f"{file}:{method}", shared)) if varied else {}
+            plain = flatten(checked(load_config(f"{file}:{method}", shared))) if varied else {}
         for texts in itertools.product(*varied.values()):
-            model = load_config(f"{file}:{method}", shared | dict(zip(varied, texts, strict=True)))
+            model = checked(load_config(f"{file}:{method}", shared | dict(zip(varied, texts, strict=True))))
             # A value that changes nothing is not in the name, so ERM runs once in a sweep over α.
             changes = {k: v for k, v in flatten(model).items() if k in varied and v != plain.get(k, ...)}
             for seed in axes.get("seed", [str(model.seed)]):

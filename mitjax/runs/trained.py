@@ -1,121 +1,138 @@
-"""A finished run as a function from images to calibrated probabilities."""
+"""A finished run: its results, and its model as a function from images to calibrated probabilities."""
 
+import functools
+import itertools
 import math
 import os
-import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
-from flax import nnx
 from ml_collections import ConfigDict
 from PIL import Image
-from scipy import special
 
-from mitjax.config.defaults import default_config, flatten
-from mitjax.config.user_code import Function, importable
-from mitjax.config.validation import validate
+from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.calibration.grid import grid_warnings
+from mitjax.config.defaults import default_config, flatten, with_defaults
 from mitjax.data import images
 from mitjax.data.augmentation import Preprocessing
 from mitjax.errors import UserError
-from mitjax.models import user_models
-from mitjax.models.building import build_model
-from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESULTS, RunFolder
-from mitjax.runs.start import MODEL_CODE, without_pretrained
+from mitjax.files import user_path
+from mitjax.models.catalogue import NETWORKS
+from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESTORE, RESULTS, RunFolder
+from mitjax.runs.model_code import rebuild_model
 from mitjax.training import step
 from mitjax.training.checkpoints import Checkpoints, DamagedCheckpoint
-from mitjax.training.optimizer import make_optimizer, make_schedule
 
-BATCH_SIZE = 64
-_RESTORE = "Restore the run's folder from a copy, or train again in a new one."
+# A batch is padded to the next of these sizes, since each size is compiled.
+BATCH_SIZES = (1, 8, 64)
 
-Picture = np.ndarray | Image.Image
+Picture = np.ndarray | Image.Image | str | os.PathLike[str]
 
 
-class Classifier:
-    """Call it with uint8 images of any size. It runs on one device.
+class Run:
+    """Call it with uint8 images of any size, or with their paths. It predicts on one device.
 
     Attributes:
+        path: The run's folder.
+        results: The content of results.json.
         class_names: The class of each column of the probabilities.
         image_size: The side to which images are resized.
         temperature: What divides the logits; None if the run had no validation images.
-        warnings: The run's reasons to doubt that temperature.
+        warnings: The run's reasons to doubt its confidences.
     """
 
-    def __init__(self, workdir: str | os.PathLike[str]) -> None:
-        folder = RunFolder(workdir)
-        results, stored = folder.read_results(), folder.read_config()
+    def __init__(self, folder: RunFolder, results: dict[str, Any], stored: Mapping[str, Any]) -> None:
+        self.path, self.results = folder.path if folder.is_remote else Path(folder.path), results
+        self._folder = folder
         try:
-            config = _as_config(stored)
+            self._config, self._steps = _as_config(stored), int(results["steps"])
             self.class_names = [str(name) for name in stored["data_summary"]["class_names"]]
             self.image_size = int(stored["data_summary"]["image_shape"][0])
             self.temperature = _temperature(results)
-            self.warnings = _doubts(results)
-            steps = int(results["steps"])
-            preprocessing = Preprocessing.from_config(config.data)
+            self.warnings = _warnings_for_predictions(results)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise UserError(
-                f"{CONFIG} or {RESULTS} in {folder} is damaged ({type(error).__name__}: {error})\n{_RESTORE}"
+                f"{CONFIG} or {RESULTS} in {folder} is damaged ({type(error).__name__}: {error})\n{RESTORE}"
             ) from error
-        checkpoints = Checkpoints(folder.path / CHECKPOINTS)
-        if steps not in checkpoints.steps():
-            raise UserError(f"{folder} lacks its final checkpoint, {CHECKPOINTS}/{steps}. {_RESTORE}")
 
-        optimizer = make_optimizer(make_schedule(config, steps), config.momentum, config.weight_decay)
-        model = _rebuild(folder, config, len(self.class_names))
-        skeleton, template = step.initial_state(model, optimizer, config.seed)
-        try:
-            state, _ = checkpoints.restore(steps, template)
-        except DamagedCheckpoint as error:
-            raise UserError(f"{error}\n{_RESTORE}") from error
-        self._state = jax.device_put(state._replace(optimizer=()))
-        self._classify = jax.jit(step.make_classify(skeleton, preprocessing))
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
 
     def __call__(self, pictures: Picture | Iterable[Picture]) -> np.ndarray:
-        """Gives [images, classes] for a batch or a list, and [classes] for a single image."""
-        if isinstance(pictures, str | bytes | os.PathLike):
-            raise UserError("Give pixels, not a file's name: open it with PIL.Image.open.")
+        """Calibrated probabilities: [images, classes] for a batch or a list, and [classes] for one image."""
+        logits = self.logits(pictures).astype(np.float64)
+        return np.exp(CALIBRATORS["temperature"].apply(self.temperature or 1.0, logits))
+
+    def logits(self, pictures: Picture | Iterable[Picture]) -> np.ndarray:
+        """The model's own outputs, before calibration."""
         if isinstance(pictures, jax.Array):
             pictures = np.asarray(pictures)
-        if isinstance(pictures, Image.Image) or (
-            isinstance(pictures, np.ndarray) and images.is_image_shape(pictures.shape)
-        ):
-            return self([pictures])[0]
-        logits, batch = [np.empty((0, len(self.class_names)))], []
-        for picture in pictures:
-            batch.append(images.to_pixels(_checked(picture), self.image_size))
-            if len(batch) == BATCH_SIZE:
-                logits.append(self._logits(batch))
-                batch = []
-        logits += [self._logits(batch)] if batch else []
-        return special.softmax(np.concatenate(logits) / (self.temperature or 1.0), axis=1)
+        is_one_array = isinstance(pictures, np.ndarray) and images.is_image_shape(pictures.shape)
+        if is_one_array or isinstance(pictures, Image.Image | str | bytes | os.PathLike):
+            return self.logits([cast(Picture, pictures)])[0]
+        logits, remaining = [np.empty((0, len(self.class_names)), np.float32)], iter(pictures)
+        while batch := self._pixels(list(itertools.islice(remaining, BATCH_SIZES[-1]))):
+            size = next(size for size in BATCH_SIZES if size >= len(batch))
+            padded = np.stack(batch + batch[-1:] * (size - len(batch)))
+            logits.append(np.asarray(self._classify(padded))[: len(batch)])
+        return np.concatenate(logits)
 
-    def _logits(self, batch: list[np.ndarray]) -> np.ndarray:
-        # Padded to one of three sizes, since each size is compiled.
-        size = next(size for size in (1, 8, BATCH_SIZE) if size >= len(batch))
-        padded = np.stack(batch + batch[-1:] * (size - len(batch)))
-        return np.asarray(self._classify(self._state, padded))[: len(batch)]
+    def _pixels(self, pictures: list[Any]) -> list[np.ndarray]:
+        is_file = [isinstance(picture, str | os.PathLike) for picture in pictures]
+        files = list(map(user_path, itertools.compress(pictures, is_file)))
+        decoded = iter(images.read(files, slice(None), self.image_size) if files else ())
+        return [
+            next(decoded) if from_file else images.to_pixels(_checked(picture), self.image_size)
+            for picture, from_file in zip(pictures, is_file, strict=True)
+        ]
+
+    @functools.cached_property
+    def _classify(self) -> Callable[[np.ndarray], jax.Array]:
+        """Loaded on first use, so that a run that is trained only for its results never reads it back."""
+        checkpoints = Checkpoints(self._folder.path / CHECKPOINTS)
+        if self._steps not in checkpoints.steps():
+            raise UserError(
+                f"{self._folder} lacks its final checkpoint, {CHECKPOINTS}/{self._steps}. {RESTORE}"
+            )
+        skeleton, template = step.split_model(
+            rebuild_model(self._folder, self._config, len(self.class_names))
+        )
+        try:
+            weights, _ = checkpoints.restore(self._steps, template)
+        except DamagedCheckpoint as error:
+            raise UserError(f"{error}\n{RESTORE}") from error
+        classify = step.make_classify(skeleton, Preprocessing.from_config(self._config.data))
+        return functools.partial(jax.jit(classify), jax.device_put(weights))
 
 
-def load_run(workdir: str | os.PathLike[str]) -> Classifier:
+def load_run(workdir: str | os.PathLike[str]) -> Run:
     """Loads a finished run, as a callable from uint8 images to calibrated probabilities.
 
     It needs only the run's folder. If the run has a `model.function`, this runs that code.
     An unfinished, damaged or newer run raises a ValueError.
     """
-    classifier = Classifier(workdir)
-    for warning in classifier.warnings:
+    run = open_run(workdir)
+    for warning in run.warnings:
         warnings.warn(warning, stacklevel=2)
-    return classifier
+    return run
+
+
+def open_run(workdir: str | os.PathLike[str]) -> Run:
+    folder = RunFolder(workdir)
+    run = Run(folder, folder.read_results(), folder.read_config())
+    _ = run._classify  # A damaged checkpoint is reported now, and not at the first image.
+    return run
 
 
 def _as_config(stored: Mapping[str, Any]) -> ConfigDict:
-    config, values = default_config(), flatten(stored)
-    config.update_from_flattened_dict({key: values[key] for key in flatten(config) if key in values})
-    validate(config)
+    known = flatten(default_config())
+    config = with_defaults({key: value for key, value in flatten(stored).items() if key in known})
+    if not config.model.function and config.model.name not in NETWORKS:
+        raise ValueError(f"this mitjax knows no model {config.model.name!r}")
     if config.data.mean is None or config.data.std is None:
         raise ValueError("it gives no normalisation")
     return config
@@ -128,33 +145,15 @@ def _temperature(results: Mapping[str, Any]) -> float | None:
     return temperature
 
 
-def _doubts(results: Mapping[str, Any]) -> list[str]:
+def _warnings_for_predictions(results: Mapping[str, Any]) -> list[str]:
     if results["temperature"] is None:
         return ["The run had no validation images, so it has no temperature: the confidences are unscaled."]
-    # Predictions do not use the temperature of the paper's grid.
-    return [text for text in results["warnings"] if "validation" in text and "paper's" not in text]
+    # Early runs did not set these apart. The one about the paper's grid can be worked out again.
+    about_figures = results.get("figure_warnings", grid_warnings(results))
+    return [text for text in results["warnings"] if text not in about_figures]
 
 
-def _rebuild(folder: RunFolder, config: ConfigDict, num_classes: int) -> nnx.Module:
-    if not config.model.function:
-        return build_model(without_pretrained(config), num_classes)
-    function = Function.parse(config.model.function)
-    if function.file is None:
-        return user_models.build(function, config, num_classes)
-    if not (folder.path / MODEL_CODE).exists():
-        raise UserError(f"{folder} lacks {MODEL_CODE}, its copy of {function.file.name}. {_RESTORE}")
-    # The modules that lay beside the original are found for as long as they stay there.
-    with tempfile.TemporaryDirectory() as scratch, importable(function.file.parent):
-        local = Path(scratch, MODEL_CODE) if folder.is_remote else Path(folder.path / MODEL_CODE)
-        if folder.is_remote:
-            local.write_bytes((folder.path / MODEL_CODE).read_bytes())
-        kept = function._replace(home=str(local))
-        if kept.fingerprint() != config.model.fingerprint:
-            raise UserError(f"{MODEL_CODE} in {folder} is not the code that was trained. {_RESTORE}")
-        return user_models.build(kept, config, num_classes)
-
-
-def _checked(picture: Any) -> Picture:
+def _checked(picture: Any) -> np.ndarray | Image.Image:
     if isinstance(picture, Image.Image):
         return picture
     array = np.asarray(picture)

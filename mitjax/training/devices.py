@@ -28,6 +28,11 @@ class Devices:
         hosts = len({device.process_index for device in self._all})
         return {"platform": first.platform, "kind": first.device_kind, "count": len(self), "hosts": hosts}
 
+    @property
+    def stacks_mixes(self) -> bool:
+        """Whether MIT's two mixes run as one batch. By the TPU compiler's estimate, only a CPU gains."""
+        return self._all[0].platform == "cpu"
+
     def default_dtype(self) -> str:
         """bfloat16 where the hardware multiplies it natively: TPUs, and NVIDIA GPUs from Ampere on."""
         first = self._all[0]
@@ -40,7 +45,7 @@ class Devices:
         return jax.pmap(function, BATCH_AXIS, devices=self._all, donate_argnums=(0,) if donate_state else ())
 
     def open_channels(self) -> None:
-        """Call while the hosts are in step: CPUs allow 30 s to connect, and compile times differ by more."""
+        """Connects the hosts' devices early. CPUs wait only 30 s for that, and a compilation takes longer."""
         if not self._is_local.all():
             self.fetch(self.map(lambda x: jax.lax.pmax(x, BATCH_AXIS))(self.replicate(np.int32(0))))
 

@@ -1,102 +1,16 @@
-"""Joins the hosts of a pod or cluster, and keeps them in agreement. A lone host passes straight through."""
+"""Keeps the hosts of a pod or cluster in agreement. A lone host passes straight through."""
 
-import contextlib
-import dataclasses
 import json
-import os
-import re
-import signal
-import sys
-import threading
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from mitjax import console
-from mitjax.commands import clusters
 from mitjax.errors import RunError, UserError, is_explained
 
 T = TypeVar("T")
-
-# How long the others outlive a dead host.
-_HEARTBEAT_SECONDS = 30
-_LOST_CONTACT = re.compile("Gloo|NCCL|heartbeat|Connection (closed|reset)")
-
-
-@dataclasses.dataclass(frozen=True)
-class Connection:
-    """The command's flags for many hosts. `docs/hosts.md` explains them."""
-
-    distributed: str = "auto"
-    coordinator: str | None = None
-    num_hosts: int | None = None
-    host_id: int | None = None
-    connect_timeout: int = 300
-
-
-@contextlib.contextmanager
-def joined(connection: Connection) -> Iterator[None]:
-    """Starts `jax.distributed` if there are other hosts. Must come before JAX touches a device."""
-    arguments = _arguments(connection)
-    if arguments is None:
-        yield
-        return
-    _keep_stdout_for_results()
-    _connect(arguments, connection)
-    if not is_leader():
-        console.hide_progress()
-    # A failure that the others do not share must skip JAX's shutdown, which would wait for them.
-    try:
-        gather(None)  # Opens the channels now, while no host is busy.
-        yield
-    except KeyboardInterrupt:
-        os._exit(128 + signal.SIGINT)
-    except Exception as error:
-        if is_explained(error):
-            raise
-        if _LOST_CONTACT.search(str(error)):
-            console.note(
-                f"error: Lost contact with another host. Relaunch on all hosts to resume.\n({error})"
-            )
-        else:
-            traceback.print_exc()
-        os._exit(os.EX_TEMPFAIL)
-
-
-def _keep_stdout_for_results() -> None:
-    """Gloo, which carries the collectives between CPUs, chats on file descriptor 1."""
-    sys.stdout.flush()
-    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
-    os.dup2(2, 1)
-
-
-def _connect(arguments: Mapping[str, Any], connection: Connection) -> None:
-    # That service would swallow SIGTERM. Hosts vote on stopping within the training step.
-    jax.config.update("jax_enable_preemption_service", False)
-    # At its own timeout JAX aborts the process with a C++ stack, so ours comes first.
-    watchdog = threading.Timer(connection.connect_timeout, _give_up, [connection])
-    watchdog.start()
-    # Python's own handler would not run until the wait is over.
-    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        jax.distributed.initialize(
-            **arguments,
-            initialization_timeout=connection.connect_timeout + 60,
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=2 * _HEARTBEAT_SECONDS,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise UserError(
-            f"Could not join the other hosts: {error}\n"
-            "Give --coordinator, --num-hosts and --host-id, or --distributed=off to train on this host alone."
-        ) from error
-    finally:
-        watchdog.cancel()
-        signal.signal(signal.SIGINT, on_interrupt)
 
 
 def is_leader() -> bool:
@@ -119,12 +33,12 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in rows]
 
 
-def together(work: Callable[[], T]) -> T:
+def together(work: Callable[..., T], *arguments: Any) -> T:
     """Runs `work` on every host. A failure on one becomes a failure on all, so that none is left waiting."""
     if is_alone():
-        return work()
+        return work(*arguments)
     try:
-        result = work()
+        result = work(*arguments)
     except Exception as error:
         gather([isinstance(error, UserError), str(error) if is_explained(error) else repr(error)])
         raise
@@ -135,9 +49,9 @@ def together(work: Callable[[], T]) -> T:
     return result
 
 
-def on_leader(work: Callable[[], Any]) -> Any:
+def on_leader(work: Callable[..., Any], *arguments: Any) -> Any:
     """Runs `work` on the leader, and gives its JSON result, or its failure, to every host."""
-    return gather(together(lambda: work() if is_leader() else None))[0]
+    return gather(together(lambda: work(*arguments) if is_leader() else None))[0]
 
 
 def from_leader(arrays: T) -> T:
@@ -155,43 +69,3 @@ def require_same(values: Mapping[str, Any]) -> None:
         if differences:
             remedy = "Run the same command, on the same data and the same mitjax, on every host."
             raise UserError("\n".join(["The hosts disagree:", *differences, remedy]))
-
-
-def _arguments(connection: Connection) -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None for a host on its own."""
-    address, count, index = connection.coordinator, connection.num_hosts, connection.host_id
-    if connection.connect_timeout <= 0:
-        raise UserError(f"--connect-timeout is {connection.connect_timeout}. Give seconds, above 0.")
-    if (address, count, index) == (None, None, None):
-        detected = connection.distributed == "auto" and clusters.is_one_of_many_hosts()
-        return {} if detected or connection.distributed == "on" else None
-    if connection.distributed == "off":
-        raise UserError(
-            "--distributed=off contradicts --coordinator, --num-hosts and --host-id. Drop one side."
-        )
-    if address is None or count is None or index is None:
-        raise UserError("--coordinator, --num-hosts and --host-id go together. Give all three.")
-    if not 0 <= index < count:
-        raise UserError(f"--host-id={index} is not one of --num-hosts={count}. Number the hosts from 0.")
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdigit() or not 0 < int(port) < 2**16:
-        raise UserError(f"--coordinator={address} is no address. Give host 0's as HOST:PORT.")
-    is_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
-    return {
-        "coordinator_address": address,
-        "coordinator_bind_address": address if is_loopback else None,
-        "num_processes": count,
-        "process_id": index,
-        "cluster_detection_method": "deactivate",
-    }
-
-
-def _give_up(connection: Connection) -> None:
-    where = f" at {connection.coordinator}" if connection.coordinator else ""
-    console.note(
-        f"error: The hosts did not all meet at the coordinator{where} "
-        f"within {connection.connect_timeout} s.\n"
-        "Start the command on every host, and check that each can reach host 0 on that port. "
-        "--connect-timeout waits longer; --distributed=off trains on this host alone."
-    )
-    os._exit(2)

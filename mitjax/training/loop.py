@@ -7,26 +7,46 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from mitjax import console
-from mitjax.calibration.summary import quick_scores
+from mitjax.calibration.metrics import METRICS
+from mitjax.calibration.predictions import from_logits
+from mitjax.calibration.summary import NUM_BINS
 from mitjax.data.batches import prefetch
-from mitjax.data.splits import Split
 from mitjax.errors import Interrupted, RunError, is_disk_full
-from mitjax.training import cpu_memory, hosts
+from mitjax.training import hosts
 from mitjax.training.checkpoints import Checkpoints
+from mitjax.training.evaluation import Images, evaluate
 from mitjax.training.progress import Progress
 from mitjax.training.signals import StopRequest
 from mitjax.training.step import TrainState
-from mitjax.training.trainer import Report, Trainer, Votes
+from mitjax.training.trainer import StepReport, Trainer, Votes
 
 # The host reads a step's loss this many steps late, so the devices always have work queued.
 _STEPS_IN_FLIGHT = 2
 _SECONDS_BETWEEN_CHECKPOINTS = 120
+_LOGGED_METRICS = ("accuracy", "nll", "ece")
+
+
+class Hooks(NamedTuple):
+    """What the program that owns the process adds to the loop.
+
+    Attributes:
+        stop_signals: The signals on which the loop saves and raises `Interrupted`.
+        on_epoch: Gets each epoch's line of the log.
+        tune_memory: A context that is entered after the first step. What it yields is called after each.
+    """
+
+    stop_signals: Sequence[int] = ()
+    on_epoch: Callable[[dict[str, Any]], object] | None = None
+    tune_memory: Callable[[], contextlib.AbstractContextManager[Callable[[], None]]] = lambda: (
+        contextlib.nullcontext(lambda: None)
+    )
 
 
 class Loop:
@@ -38,23 +58,23 @@ class Loop:
         self,
         trainer: Trainer,
         checkpoints: Checkpoints,
-        checkpoint_every_steps: int | None,
         write_logs: Callable[[Progress], None],
+        hooks: Hooks,
     ) -> None:
         self._trainer, self._devices = trainer, trainer.devices
-        self._checkpoints, self._checkpoint_every_steps = checkpoints, checkpoint_every_steps
-        self._write_logs = write_logs
-        self._in_flight: collections.deque[Report] = collections.deque()
+        self._checkpoints, self._checkpoint_every_steps = checkpoints, trainer.config.checkpoint_every_steps
+        self._write_logs, self._hooks = write_logs, hooks
+        self._in_flight: collections.deque[StepReport] = collections.deque()
         self._votes_on_devices = functools.cache(lambda votes: self._devices.replicate(np.int32(votes)))
         self._agreed = Votes()
         self._restore()
-        self._clocked_at = self._saved_at = time.monotonic()
+        self._counted_at = self._saved_at = time.monotonic()
 
     def run(self) -> None:
         total = self._trainer.total_steps
         self._log()
         with (
-            StopRequest() as stop,
+            StopRequest(self._hooks.stop_signals) as stop,
             contextlib.closing(prefetch(self._trainer.batch, range(self.progress.step, total))) as batches,
             console.progress_bar(total=total, initial=self.progress.step, unit="step", smoothing=0.02) as bar,
             contextlib.ExitStack() as once_compiled,
@@ -66,8 +86,8 @@ class Loop:
                 self._in_flight.append(jax.copy_to_host_async(report))
                 self._after_step(stop)
                 if count == 0:
-                    bar.unpause()  # Compiling says nothing of the time that remains.
-                    tidy_memory = once_compiled.enter_context(cpu_memory.kept_between_steps())
+                    bar.unpause()  # Leaves the compilation out of the estimate of the time that remains.
+                    tidy_memory = once_compiled.enter_context(self._hooks.tune_memory())
                 tidy_memory()
                 bar.set_description(self._status(), refresh=False)
                 bar.update()
@@ -83,9 +103,9 @@ class Loop:
                 number,
             )
 
-    def logits(self, split: Split) -> np.ndarray:
-        logits = self._trainer.evaluator.logits(self._state, split)
-        if not np.isfinite(logits).all():
+    def evaluate(self, sets: Mapping[str, Images]) -> dict[str, np.ndarray]:
+        logits = evaluate(self._trainer.predictor(self._state), sets)
+        if not all(np.isfinite(each).all() for each in logits.values()):
             raise self._diverged("The model's outputs are not finite")
         return logits
 
@@ -106,20 +126,20 @@ class Loop:
 
     def _after_step(self, stop: StopRequest) -> None:
         step = self.progress.step + len(self._in_flight)
-        self._settle(keep=_STEPS_IN_FLIGHT)
+        self._collect_reports(keep=_STEPS_IN_FLIGHT)
         if hosts.is_alone():
             self._agreed = self._votes(stop)
         ends_epoch = step % self._trainer.steps_per_epoch == 0
         is_scheduled = self._checkpoint_every_steps and step % self._checkpoint_every_steps == 0
         if ends_epoch or is_scheduled or any(self._agreed):
-            self._settle(keep=0)
+            self._collect_reports(keep=0)
         if ends_epoch:
             self._finish_epoch()
         if is_scheduled or self._agreed.save:
             self._save()
 
-    def _settle(self, keep: int) -> None:
-        """Takes in the reports of all but the last `keep` steps."""
+    def _collect_reports(self, keep: int) -> None:
+        """Waits for all but the last `keep` steps, and takes in their losses and votes."""
         while len(self._in_flight) > keep:
             report = self._devices.fetch(self._in_flight.popleft())
             self.progress.step += 1
@@ -130,21 +150,29 @@ class Loop:
 
     def _finish_epoch(self) -> None:
         progress, val = self.progress, self._trainer.dataset.val
-        scores = quick_scores(self.logits(val), val.labels) if len(val) else {}
-        self._clock()
+        rows = (
+            from_logits(self.evaluate({"val": val})["val"], val.labels).rows(NUM_BINS) if len(val) else None
+        )
+        self._count_time()
         progress.history.append(
             {
                 "epoch": len(progress.history) + 1,
                 "step": progress.step,
                 "learning_rate": float(f"{self._trainer.schedule(progress.step - 1):.6g}"),
                 "train_loss": progress.epoch_loss_sum / self._trainer.steps_per_epoch,
-                **{f"val_{name}": scores.get(name) for name in ("accuracy", "nll", "ece")},
+                **{f"val_{name}": rows and METRICS[name].measure(rows) for name in _LOGGED_METRICS},
                 "seconds": round(progress.seconds, 3),
                 "time": round(time.time(), 3),
             }
         )
         progress.epoch_loss_sum = 0.0
         self._log()
+        if self._hooks.on_epoch:
+            try:
+                hosts.together(self._hooks.on_epoch, dict(progress.history[-1]))
+            except BaseException:
+                self._save()  # Raising is how a callback stops a run, which must be able to resume.
+                raise
 
     def _log(self) -> None:
         self._write(lambda: self._write_logs(self.progress))
@@ -152,9 +180,9 @@ class Loop:
     def _save(self) -> None:
         state = self._devices.fetch(self._state)
         # The last update can be the one that diverged, before any loss shows it.
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.weights)):
             raise self._diverged("The weights are not finite")
-        self._clock()
+        self._count_time()
         self._write(lambda: self._checkpoints.save(state, self.progress))
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         self._agreed = self._agreed._replace(save=0)
@@ -173,10 +201,10 @@ class Loop:
                 "Free some space or mend the folder, then run the same command again."
             ) from error
 
-    def _clock(self) -> None:
+    def _count_time(self) -> None:
         now = time.monotonic()
-        self.progress.seconds += now - self._clocked_at
-        self._clocked_at = now
+        self.progress.seconds += now - self._counted_at
+        self._counted_at = now
 
     def _status(self) -> str:
         history, epochs = self.progress.history, self._trainer.total_steps // self._trainer.steps_per_epoch

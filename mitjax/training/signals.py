@@ -2,26 +2,23 @@
 
 import signal
 import threading
+from collections.abc import Iterable
 from typing import Any, Self
-
-# Slurm can send SIGUSR1 ahead of a job's time limit.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class StopRequest:
-    """Within its `with` block, `signal_number` is that of the first signal received, or 0."""
+    """Within its `with` block, `signal_number` is that of the first signal received, or 0.
 
-    def __init__(self) -> None:
-        self.signal_number = 0
+    Python lets only the main thread handle signals, so in any other this does nothing.
+    """
+
+    def __init__(self, signals: Iterable[int]) -> None:
+        self.signal_number, self._signals = 0, signals
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            # Under nohup a hang-up is ignored, and must stay so.
-            hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-            self._previous = {
-                number: signal.signal(number, self._receive) for number in (*_SIGNALS, *hang_up)
-            }
+            self._previous = {number: signal.signal(number, self._receive) for number in self._signals}
         return self
 
     def __exit__(self, *_: object) -> None:

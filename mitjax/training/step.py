@@ -11,9 +11,8 @@ from flax import nnx
 
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import RawExamples
-from mitjax.methods.interface import Method, Pairs, forward
+from mitjax.methods.interface import Method, Pairs, forward, stages_of
 from mitjax.methods.stacked import unstacked
-from mitjax.models.building import stages_of
 
 BATCH_AXIS = "batch"
 
@@ -21,8 +20,15 @@ _AUGMENT, _METHOD, _MODEL = range(3)
 _STATISTICS = nnx.Not((nnx.Param, nnx.RngState))
 
 
+class Weights(NamedTuple):
+    """All that a prediction needs of a run."""
+
+    params: nnx.State
+    statistics: nnx.State
+
+
 class TrainState(NamedTuple):
-    """All that training changes. `seed` is data, not a constant, so that seeds share a compilation."""
+    """All that training changes. It holds the seed, so that other seeds can reuse the compiled step."""
 
     params: nnx.State
     statistics: nnx.State
@@ -30,9 +36,13 @@ class TrainState(NamedTuple):
     step: jax.Array
     seed: jax.Array
 
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params, self.statistics)
+
 
 class Skeleton(NamedTuple):
-    """The rest of a model: its structure, and its random streams, which each step seeds anew."""
+    """A model without its weights: its structure, and its random streams, which each step seeds anew."""
 
     graph: nnx.GraphDef
     streams: nnx.State
@@ -60,15 +70,16 @@ Update = Callable[[TrainState, Pairs, Any], tuple[TrainState, jax.Array]]
 Step = Callable[[TrainState, tuple[RawExamples, RawExamples]], tuple[TrainState, jax.Array]]
 
 
-def initial_state(
-    model: nnx.Module, optimizer: optax.GradientTransformation, seed: int
-) -> tuple[Skeleton, TrainState]:
+def split_model(model: nnx.Module) -> tuple[Skeleton, Weights]:
     graph, variables = nnx.split(model)
     params, streams, statistics = (
         nnx.filter_state(variables, kind) for kind in (nnx.Param, nnx.RngState, _STATISTICS)
     )
-    state = TrainState(params, statistics, jax.jit(optimizer.init)(params), jnp.int32(0), jnp.uint32(seed))
-    return Skeleton(graph, streams), state
+    return Skeleton(graph, streams), Weights(params, statistics)
+
+
+def initial_state(weights: Weights, optimizer: optax.GradientTransformation, seed: int) -> TrainState:
+    return TrainState(*weights, jax.jit(optimizer.init)(weights.params), jnp.int32(0), jnp.uint32(seed))
 
 
 def make_update(
@@ -110,11 +121,11 @@ def make_step(update: Update, method: Method, preprocessing: Preprocessing, num_
 
 def make_classify(
     skeleton: Skeleton, preprocessing: Preprocessing
-) -> Callable[[TrainState, jax.Array], jax.Array]:
+) -> Callable[[Weights, jax.Array], jax.Array]:
     """An ordinary forward pass, from raw pixels to float32 logits."""
 
-    def classify(state: TrainState, images: jax.Array) -> jax.Array:
-        model = skeleton.for_evaluation(state.params, state.statistics)
+    def classify(weights: Weights, images: jax.Array) -> jax.Array:
+        model = skeleton.for_evaluation(*weights)
         return forward(stages_of(model), preprocessing.normalize(images)).astype(jnp.float32)
 
     return classify

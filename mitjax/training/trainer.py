@@ -1,5 +1,6 @@
 """Puts a config's model, method and optimiser together, and maps their step over the devices."""
 
+import functools
 import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,23 +14,23 @@ from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches, RawExamples
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
-from mitjax.methods.interface import Setting
+from mitjax.methods.interface import Setting, stages_of
 from mitjax.methods.presets import find_preset
-from mitjax.models.building import build_model, stages_of
+from mitjax.models.catalogue import build_model
 from mitjax.training import step
 from mitjax.training.devices import Devices
-from mitjax.training.evaluation import Evaluator
-from mitjax.training.optimizer import make_optimizer, make_schedule
+from mitjax.training.evaluation import Predictor, map_classify
+from mitjax.training.optimizers import make_optimizer, make_schedule
 
 
 class Votes(NamedTuple):
-    """What a host wants of all hosts."""
+    """A host's requests to all hosts: to stop for a signal, or to save a checkpoint."""
 
     stop_signal: int = 0
     save: int = 0
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """What a step tells every host: its loss, and the highest of the hosts' votes."""
 
     loss: Any
@@ -41,11 +42,13 @@ class Trainer:
 
     Attributes:
         initial_state: The state before the first step, on the host.
-        step: (state, batch, votes) -> (state, `Report`), all on the devices. It consumes the state.
+        step: (state, batch, votes) -> (state, `StepReport`), all on the devices. It consumes the state.
     """
 
-    def __init__(self, config: ConfigDict, dataset: Dataset, devices: Devices) -> None:
-        self.dataset, self.devices = dataset, devices
+    def __init__(
+        self, config: ConfigDict, dataset: Dataset, devices: Devices, *, load_pretrained: bool = True
+    ) -> None:
+        self.config, self.dataset, self.devices = config, dataset, devices
         num_classes = len(dataset.class_names)
         if config.num_epochs and config.batch_size > len(dataset.train):
             raise UserError(
@@ -53,7 +56,7 @@ class Trainer:
                 "Lower it, or train on more images: raise data.train_limit or lower data.val_size."
             )
         preprocessing = Preprocessing.from_config(config.data)
-        model = build_model(config, num_classes)
+        model = build_model(config, num_classes, load_pretrained=load_pretrained)
         method = find_preset(config.method.name).build(
             Setting(
                 alpha=config.method.alpha or 0.0,
@@ -74,15 +77,18 @@ class Trainer:
             check_batch_fills_devices(config.batch_size, len(devices), self.pairs_per_step)
 
         self.schedule = make_schedule(config, self.total_steps)
-        optimizer = make_optimizer(self.schedule, config.momentum, config.weight_decay)
-        skeleton, self.initial_state = step.initial_state(model, optimizer, config.seed)
-        self.skeleton = skeleton
-        # By the TPU compiler's estimate, stacking costs an accelerator more than it saves.
-        update = step.make_update(skeleton, optimizer, method, stack=devices.describe()["platform"] == "cpu")
+        optimizer = make_optimizer(config, self.schedule)
+        self.skeleton, weights = step.split_model(model)
+        self.initial_state = step.initial_state(weights, optimizer, config.seed)
+        update = step.make_update(self.skeleton, optimizer, method, stack=devices.stacks_mixes)
         train_step = step.make_step(update, method, preprocessing, num_classes)
         self.step = devices.map(_with_votes(train_step), donate_state=True)
-        classify = step.make_classify(skeleton, preprocessing)
-        self.evaluator = Evaluator(classify, devices, config.batch_size, num_classes)
+        self.classify = map_classify(step.make_classify(self.skeleton, preprocessing), devices)
+
+    def predictor(self, state: step.TrainState) -> Predictor:
+        batch_size = min(self.config.batch_size, len(self.dataset.train))
+        classify = functools.partial(self.classify, state.weights)
+        return Predictor(classify, self.devices, batch_size, len(self.dataset.class_names))
 
     def batch(self, index: int) -> tuple[RawExamples, RawExamples]:
         """This host's part of the batch of step `index`, on its devices."""
@@ -95,23 +101,25 @@ class Trainer:
         return self.devices.lower(self.step, self.initial_state, batch, np.array(Votes(), np.int32))
 
 
-class Trainers:
-    """Builds trainers in turn. Seeds of one run share its compiled steps; any other run frees them."""
+class TrainerCache:
+    """Builds a sweep's trainers. Consecutive seeds of one model share their compiled steps."""
 
     def __init__(self) -> None:
         self._recipe: dict[str, Any] | None = None
         self._last: Trainer | None = None
 
-    def build(self, config: ConfigDict, dataset: Dataset, devices: Devices) -> Trainer:
+    def build(
+        self, config: ConfigDict, dataset: Dataset, devices: Devices, *, load_pretrained: bool
+    ) -> Trainer:
         recipe = flatten(config) | {"seed": None, "data": dataset.fingerprint, "devices": devices.describe()}
         if self._last and recipe != self._recipe:
             self._last = None
             jax.clear_caches()
         gc.collect()
-        trainer, last = Trainer(config, dataset, devices), self._last
-        # A user's model may hold something of its seed outside its state, where the step takes it as fixed.
+        trainer, last = Trainer(config, dataset, devices, load_pretrained=load_pretrained), self._last
+        # A user's model may keep values drawn from its seed outside its weights. Those are compiled in.
         if last and last.skeleton.graph == trainer.skeleton.graph and not trainer.skeleton.streams:
-            trainer.step, trainer.evaluator = last.step, last.evaluator
+            trainer.step, trainer.classify = last.step, last.classify
         elif last:
             jax.clear_caches()
         self._recipe, self._last = recipe, trainer
@@ -130,13 +138,13 @@ def check_batch_fills_devices(batch_size: int, num_devices: int, num_pairs: int 
         )
 
 
-def _with_votes(train_step: step.Step) -> Callable[..., tuple[step.TrainState, Report]]:
+def _with_votes(train_step: step.Step) -> Callable[..., tuple[step.TrainState, StepReport]]:
     """Votes to stop or to save ride along with the step, so that all hosts act on them at the same one."""
 
     def voting_step(
         state: step.TrainState, batch: tuple[RawExamples, RawExamples], votes: jax.Array
-    ) -> tuple[step.TrainState, Report]:
+    ) -> tuple[step.TrainState, StepReport]:
         state, loss = train_step(state, batch)
-        return state, Report(loss, jax.lax.pmax(votes, step.BATCH_AXIS))
+        return state, StepReport(loss, jax.lax.pmax(votes, step.BATCH_AXIS))
 
     return voting_step

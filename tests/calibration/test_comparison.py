@@ -5,8 +5,8 @@ from scipy import stats
 from scipy.special import softmax
 
 from mitjax.calibration import resampling
-from mitjax.calibration.comparison import METRICS
 from mitjax.calibration.intervals import judge
+from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.resampling import Estimate
 from mitjax.errors import UserError
@@ -21,6 +21,8 @@ from tests.calibration.helpers import (
     simulate,
     splits,
 )
+
+METRICS = compared_metrics()
 
 
 def words(result):
@@ -70,7 +72,7 @@ def test_without_row_noise_seeds_get_welchs_interval():
     a, b = [0.10, 0.13, 0.11], [0.15, 0.19, 0.12, 0.18]
     sides = ([Estimate(value, np.full(500, value)) for value in side] for side in (a, b))
     welch = stats.ttest_ind(b, a, equal_var=False).confidence_interval()
-    assert judge(*sides, "ece", 10_000)["interval"] == approx(welch)
+    assert judge(*sides, METRICS["ece"], 10_000)["interval"] == approx(welch)
 
 
 def test_the_spread_between_seeds_can_undo_a_single_runs_win():

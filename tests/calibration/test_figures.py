@@ -9,14 +9,17 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from pytest import approx
 from scipy.special import softmax
-from scipy.stats import binom
+from scipy.stats import binom, entropy
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss
 
 from mitjax.calibration import bins
-from mitjax.calibration.metrics import expected_calibration_error
+from mitjax.calibration.calibrators import CALIBRATORS, Calibrator
+from mitjax.calibration.ece import expected_calibration_error
+from mitjax.calibration.fitting import minimize_nll
 from mitjax.calibration.plots import reliability_figure, reliability_png
 from mitjax.calibration.predictions import from_logits
-from mitjax.calibration.summary import quick_scores, summarize
+from mitjax.calibration.summary import summarize, summarize_predictions
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
 from mitjax.reporting.terminal import format_summary
@@ -56,7 +59,6 @@ def test_the_summary_matches_the_definitions():
     }
     summary = summarize(**data)
     assert {key: summary[key] for key in expected} == approx(expected, abs=5e-6)
-    assert quick_scores(logits, labels) == {key: summary[key] for key in ("accuracy", "nll", "ece")}
     assert summary == summarize(**data)
 
 
@@ -177,7 +179,7 @@ def test_the_table_closes_with_a_plain_sentence(sharpness, words):
 def test_without_validation_rows_nothing_is_fitted(val):
     summary = summarize(*simulate(), *val)
     fitted = [key for key in summary if "calibrated" in key or "temperature" in key]
-    assert len(fitted) == 8
+    assert len(fitted) == 9
     assert all(summary[key] is None for key in fitted)
     assert "Temperature" not in format_summary(summary)
 
@@ -198,6 +200,60 @@ def test_the_diagram_shows_each_bins_accuracy_count_and_band():
     band = before.patches[-1].get_bbox()
     assert (band.y0, band.y1) == approx(binom.ppf([0.025, 0.975], 100, 0.9) / 100, abs=0.011)
     assert reliability_png(logits, labels, None).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("classes", "sharpness", "expected"),
+    [
+        (10, 7.0, [0.05731, 2.36, 0.014921, 2.305019, 0.015066]),
+        (100, 1.5, [0.351351, 0.51, 0.023511, 0.510952, 0.024173]),
+    ],
+)
+def test_seeded_logits_against_the_authors_ece(classes, sharpness, expected):
+    """Each ECE is from the authors' `ECELoss`, and the NLL's optimum from PyTorch and SciPy in float64."""
+
+    def made(seed):
+        random = np.random.RandomState(seed)
+        labels = random.randint(classes, size=2000)
+        return np.float32(
+            sharpness * (random.standard_normal((2000, classes)) + 3 * np.eye(classes)[labels])
+        ), labels
+
+    summary = summarize(*made(1), *made(0))
+    keys = ("ece", "paper_temperature", "paper_calibrated_ece", "temperature", "calibrated_ece")
+    assert [summary[key] for key in keys] == approx(expected, abs=1e-5)
+
+
+def test_the_same_fit_serves_a_vector_and_a_matrix():
+    logits, labels = simulate(500, 3, signal=1.0)
+    found = minimize_nll(
+        lambda p, x, _: x @ p["matrix"] + p["bias"],
+        {"matrix": np.eye(3), "bias": np.zeros(3)},
+        logits,
+        labels,
+        penalty=lambda p: (p["matrix"] ** 2).sum() / (2 * 500),
+    )
+    expected = LogisticRegression(C=1, tol=1e-10).fit(logits, labels).predict_proba(logits)
+    assert softmax(logits @ found["matrix"] + found["bias"], axis=1) == approx(expected, abs=1e-5)
+
+
+def test_a_calibrator_costs_a_row(monkeypatch):
+    def prior(_, labels):
+        return np.log(np.bincount(labels) / len(labels))
+
+    monkeypatch.setitem(
+        CALIBRATORS, "prior", Calibrator(prior, lambda logs, x: np.broadcast_to(logs, x.shape))
+    )
+    rows = from_logits([[2, 0], [2, 0], [0, 2], [0, 2]], [0, 0, 0, 1])
+    summary = summarize_predictions(rows, rows, 15, "prior")
+    assert (summary["calibrated_nll"], summary["calibrated_ece"]) == approx((entropy([3, 1]), 0))
+    assert summary["temperature"] == approx(1.8205, abs=1e-4)
+
+
+def test_the_temperature_applies_under_jit():
+    logits, _ = simulate()
+    found = jax.jit(CALIBRATORS["temperature"].apply)(2.5, logits)
+    assert np.exp(found) == approx(softmax(logits / 2.5, axis=1), abs=1e-6)
 
 
 @needs_real_predictions

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from mitjax.calibration.metrics import expected_calibration_error
+from mitjax.calibration.ece import expected_calibration_error
 from mitjax.calibration.summary import summarize
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError

@@ -7,6 +7,7 @@ import pytest
 
 from mitjax import __main__ as commands
 from mitjax.config.loading import load_config
+from mitjax.runs.checking import checked
 
 DIGITS = "--config=configs/digits.py"
 
@@ -78,7 +79,7 @@ def test_a_broken_config_file(source, message, capsys, tmp_path):
 
 
 def test_overrides_leave_nothing_stale():
-    config = load_config("configs/cifar10.py", {"method.name": "mixup_0.1", "data.flip": "False"})
+    config = checked(load_config("configs/cifar10.py", {"method.name": "mixup_0.1", "data.flip": "False"}))
     assert (config.method.alpha, config.method.margin, config.data.flip) == (0.1, None, False)
 
 

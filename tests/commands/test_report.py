@@ -18,6 +18,7 @@ from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config
 from mitjax.reporting import figures, formats, paper
 from mitjax.reporting.document import Table
+from mitjax.runs.checking import checked
 
 AWKWARD = ["=1+1", "a|b_c", "<script>x</script>", "_x_ $\\frac{$ 50% #&~^", "[é] 名\nline"]
 FULL_SIZES = {"n_train": 45_000, "n_val": 5_000, "n_test": 10_000}
@@ -26,7 +27,9 @@ FULL_SIZES = {"n_train": 45_000, "n_val": 5_000, "n_test": 10_000}
 def save_run(folder, method="erm", seed=0, *, skill=None, changes=None, **results):
     """A CIFAR-10 run of the paper's recipe, with made-up results and, given a skill, logits."""
     overrides = {"dtype": "float32", "data.image_size": "32", "seed": str(seed)} | (changes or {})
-    config = load_config(f"configs/cifar10.py:{'erm' if method in AWKWARD else method}", overrides).to_dict()
+    config = checked(
+        load_config(f"configs/cifar10.py:{'erm' if method in AWKWARD else method}", overrides)
+    ).to_dict()
     names = {"dataset": "cifar10", "backbone": config["model"]["name"], "method": method, "seed": seed}
     results = names | FULL_SIZES | {"accuracy": 0.9, "calibrated_ece": 0.01, "noise_floor": 0.005} | results
     folder.mkdir(parents=True)
@@ -220,7 +223,7 @@ def test_mistakes(tmp_path, monkeypatch, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["cifar10", "digits"])
-def test_the_studys_tables_are_drawn_from_its_kept_runs(name, capsys):
-    study = Path(__file__).parents[2] / "docs" / "study"
-    assert printed(capsys, study / name) == (study / f"{name}.md").read_text()
+def test_the_studys_tables_are_drawn_from_its_kept_runs(tmp_path, capsys):
+    root = Path(__file__).parents[2]
+    shutil.unpack_archive(root / "benchmarks/study/cifar10.tar.xz", tmp_path, filter="data")
+    assert printed(capsys, tmp_path / "cifar10") == (root / "docs/study/cifar10.md").read_text()

@@ -5,9 +5,8 @@ import jax
 import pytest
 from hypothesis import strategies as st
 
-from mitjax import sweep
+from mitjax import sweep, train
 from mitjax.runs import sweep_grid as cells
-from mitjax.runs.experiment import run
 from tests.training import runs
 
 CONFIG = """
@@ -85,7 +84,7 @@ def test_seeds_share_a_compilation_and_end_as_they_would_alone(tmp_path, capsys,
     assert traced_steps() == 1
     assert len({cell["results"]["nll"] for cell in found}) == 3
     (last,) = expand(str(tmp_path / "small.py"), seeds="2")
-    assert run(last.config, str(tmp_path / "alone"))[1]["nll"] == found[2]["results"]["nll"]
+    assert train(last.config, tmp_path / "alone").results["nll"] == found[2]["results"]["nll"]
 
 
 def test_a_model_that_differs_outside_its_state_is_compiled_again(tmp_path, capsys, traced_steps):

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from mitjax import __main__ as commands
 from mitjax.config.loading import load_config
 from mitjax.data.loading import load_dataset
+from mitjax.runs.checking import checked
 
 COLOURS = {"red": (200, 60, 60), "sky blue": (60, 60, 200), "vért": (60, 200, 60)}
 
@@ -35,7 +36,7 @@ def class_folders(root, count=10, classes=tuple(COLOURS), size=8):
 
 def config_of(path=None, spec="configs/custom.py", **changes):
     changes |= {} if path is None else {"data__path": path}
-    return load_config(spec, {key.replace("__", "."): str(value) for key, value in changes.items()})
+    return checked(load_config(spec, {key.replace("__", "."): value for key, value in changes.items()}))
 
 
 def load(path=None, **data):

@@ -8,7 +8,8 @@ import pytest
 import mitjax
 from mitjax.config.loading import load_config
 from mitjax.errors import UserError
-from mitjax.models.building import build_model
+from mitjax.models.catalogue import build_model
+from mitjax.runs.checking import checked
 from tests.custom.samples import run_command
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -97,7 +98,7 @@ def test_a_config_file_finds_its_model_and_the_modules_beside_it(tmp_path):
         "    config.model.function = 'config.py:build'\n"
         "    return config\n"
     )
-    assert build_model(load_config("project/config.py"), 7).layer.out_features == 7
+    assert build_model(checked(load_config("project/config.py")), 7).layer.out_features == 7
 
 
 def test_a_built_in_preset_cannot_be_replaced():

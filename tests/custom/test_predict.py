@@ -14,6 +14,7 @@ from mitjax import __main__ as commands
 from mitjax.errors import UserError
 from tests.custom.samples import COLOURS, noise, run_command, save, weights_file
 
+TEMPERATURE = 0.4
 MODEL = """
 from flax import nnx
 
@@ -30,7 +31,7 @@ def build(num_classes, image_size, rngs):
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    """JPEGs of mixed sizes. A third have another class's colour, so the temperature has an optimum."""
+    """JPEGs of mixed sizes. A third have another class's colour."""
     root, colours, rng = tmp_path_factory.mktemp("photos"), list(COLOURS.values()), np.random.default_rng(0)
     for split, count in (("train", 24), ("val", 9), ("test", 23)):
         for label, name in enumerate(COLOURS):
@@ -53,6 +54,8 @@ def train_and_move(photos, folder, model):
     assert commands.main(flags(folder / "first/photos", folder / "first/run", model)) == 0
     (folder / "first/run").rename(folder / "moved run")
     shutil.rmtree(folder / "first")
+    # Set by hand, so that no test depends on where so short a training landed.
+    change(folder / "moved run/results.json", temperature=TEMPERATURE)
     return folder / "moved run"
 
 
@@ -93,19 +96,22 @@ def change(file, **values):
 @pytest.mark.parametrize("kind", ["own_model", "fine_tuned"])
 def test_predictions_are_those_of_the_run(kind, photos, request, capsys):
     run, files = request.getfixturevalue(kind), sorted(photos.glob("test/*/*"))
-    temperature = json.loads((run / "results.json").read_text())["temperature"]
-    expected = softmax(stored_logits(run) / temperature, axis=1)
-    assert abs(temperature - 1) > 0.02 and np.ptp(expected.max(1)) > 0.01
+    expected = softmax(stored_logits(run) / TEMPERATURE, axis=1)
 
     status, rows, said = run_command(capsys, "predict", run, photos / "test", "--json")
     assert status == 0 and "too small to fit" in said
     assert [row["file"] for row in rows] == [str(file) for file in files]
-    assert [row["label"] for row in rows] == [list(COLOURS)[label] for label in expected.argmax(1)]
-    np.testing.assert_allclose([row["confidence"] for row in rows], expected.max(1), atol=1e-4)
+    of_the_labels = [
+        each[list(COLOURS).index(row["label"])] for row, each in zip(rows, expected, strict=True)
+    ]
+    for found in (of_the_labels, [row["confidence"] for row in rows]):
+        np.testing.assert_allclose(found, expected.max(1), atol=1e-4)
 
     with pytest.warns(UserWarning, match="too small to fit"):
         classify = mitjax.load_run(run)
     np.testing.assert_allclose(classify([np.asarray(Image.open(f)) for f in files]), expected, atol=1e-4)
+    np.testing.assert_allclose(classify.logits(files), stored_logits(run), atol=1e-4)
+    np.testing.assert_allclose(classify(str(files[0])), expected[0], atol=1e-4)
 
 
 def test_a_run_resumes_without_its_first_weights(fine_tuned, photos, tmp_path, capsys):
@@ -134,7 +140,7 @@ def test_the_forms_of_input(own_model):
         np.testing.assert_allclose(classify(single), probabilities[2], atol=1e-5)
     np.testing.assert_allclose(classify(batch[..., 0]), classify(batch[..., [0, 0, 0]]))
     assert classify(batch[:0]).shape == (0, 3)
-    for wrong in (batch / 255, batch.transpose(0, 3, 1, 2), "photo.jpg"):
+    for wrong in (batch / 255, batch.transpose(0, 3, 1, 2), b"photo.jpg"):
         with pytest.raises(UserError, match="Give"):
             classify(wrong)
 
@@ -153,6 +159,11 @@ def test_a_temperature_at_its_bound_comes_with_the_runs_warning(spare):
     change(spare / "results.json", temperature=warned["temperature"], warnings=warned["warnings"])
     with pytest.warns(UserWarning, match="lower bound"):
         assert mitjax.load_run(spare).temperature == 0.01
+
+
+def test_only_warnings_about_the_confidences_are_repeated(spare):
+    change(spare / "results.json", warnings=["one", "two"], figure_warnings=["one"])
+    assert load_quietly(spare).warnings == ["two"]
 
 
 def test_names_stay_text_in_the_table(own_model, tmp_path, capsys):

@@ -11,8 +11,9 @@ import time
 import jax
 import numpy as np
 
+from mitjax.commands.process import take_over
 from mitjax.config.loading import load_config
-from mitjax.runs.experiment import run
+from mitjax.runs.running import run_experiment
 from mitjax.training.devices import Devices
 
 # 3 epochs of 8 steps. The 21 and 37 rows of validation and test fill no batch evenly.
@@ -31,13 +32,12 @@ TINY = {
 
 
 def tiny_config(preset="mit_a", changes=None):
-    return load_config(
-        f"configs/digits.py:{preset}", {k: str(v) for k, v in (TINY | (changes or {})).items()}
-    )
+    return load_config(f"configs/digits.py:{preset}", TINY | (changes or {}))
 
 
 def train(workdir, preset="mit_a", changes=None, devices=1):
-    return run(tiny_config(preset, changes), str(workdir), Devices(jax.devices()[:devices]))[1]
+    config, hooks = tiny_config(preset, changes), take_over()
+    return run_experiment(config, str(workdir), hooks, Devices(jax.devices()[:devices])).results
 
 
 def flags(workdir, preset="mit_a", changes=None):
@@ -113,6 +113,12 @@ def epochs(workdir):
 def assert_identical(workdir, expected):
     np.testing.assert_array_equal(logits(workdir), logits(expected))
     assert epochs(workdir) == epochs(expected)
+
+
+def wait_for_a_save(workdir, processes):
+    while not any(not name.isdecimal() for name in os.listdir(workdir / "checkpoints")):  # noqa: PTH208
+        assert all(process.poll() is None for process in processes), finish(processes)
+        time.sleep(0.002)
 
 
 def snapshot(folder):

@@ -11,7 +11,6 @@ from mitjax.errors import RunError, UserError
 from mitjax.runs import locking
 from mitjax.runs.folder import RunFolder
 from mitjax.training.checkpoints import Checkpoints
-from mitjax.training.storage import Shelf
 from tests.training import runs
 from tests.training.bucket import Bucket
 
@@ -28,19 +27,21 @@ def bucket():
 
 
 def test_a_run_trains_and_resumes_in_a_bucket(bucket, undisturbed, capsys):
-    runs.train("gs://bucket/a run")
-    names = {name.split("/")[1] for name in bucket.objects if name.startswith("a run/")}
+    runs.train("gs://bucket/a run[1]")
+    names = {name.split("/")[1] for name in bucket.objects if name.startswith("a run[1]/")}
     assert names == {path.name for path in undisturbed.iterdir()} - {".lock"}
+
+    assert Checkpoints("gs://bucket/a run[1]/checkpoints").steps() == [20, 24]
 
     # As after a preemption during the last upload.
     for name in ("results.json", "logits.npz", "checkpoints/24/progress.json"):
-        del bucket.objects[f"a run/{name}"]
-    bucket.objects["a run/.lock"] = b"a run that died"
-    results = runs.train("gs://bucket/a run")
+        del bucket.objects[f"a run[1]/{name}"]
+    bucket.objects["a run[1]/.lock"] = b"a run that died"
+    results = runs.train("gs://bucket/a run[1]")
     assert "Resuming from step 20" in capsys.readouterr().err
-    with np.load(io.BytesIO(bucket.objects["a run/logits.npz"])) as saved:
+    with np.load(io.BytesIO(bucket.objects["a run[1]/logits.npz"])) as saved:
         np.testing.assert_array_equal(saved["test_logits"], runs.logits(undisturbed)[21:])
-    assert calibration_report("gs://bucket/a run")["ece"] == results["ece"]
+    assert calibration_report("gs://bucket/a run[1]")["ece"] == results["ece"]
 
 
 def test_half_an_upload_is_no_checkpoint(bucket):
@@ -53,8 +54,10 @@ def test_a_refusal_is_not_taken_for_damage_or_an_empty_folder(bucket):
     folder = RunFolder("gs://bucket/forbidden")
     with pytest.raises(UserError, match="your access"):
         folder.holds_run()
-    with pytest.raises(RunError, match="Try again"), Shelf(folder.path, "progress.json").reading("5"):
-        pass
+    with pytest.raises(RunError, match="Try again"):
+        Checkpoints(folder.path).restore(5, None)
+    with pytest.raises(RunError, match="Could not list"):
+        Checkpoints(folder.path).restore_newest(None)
 
 
 def test_a_live_run_keeps_a_second_out(bucket):

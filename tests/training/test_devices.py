@@ -1,5 +1,7 @@
 """The number of devices changes nothing beyond rounding."""
 
+import functools
+
 import chex
 import jax
 import numpy as np
@@ -11,17 +13,18 @@ from mitjax.data.loading import load_dataset
 from mitjax.data.splits import Split
 from mitjax.methods.presets import PRESETS
 from mitjax.models.layers import BatchNorm, Conv, Linear
+from mitjax.runs.checking import checked
 from mitjax.runs.derived import derive_from_data
 from mitjax.training import trainer as trainers
 from mitjax.training.devices import Devices
-from mitjax.training.evaluation import Evaluator
+from mitjax.training.evaluation import Predictor, evaluate, map_classify
 from tests.training import runs
 
 
 class TwoStages(nnx.Module):
     """The ResNets' layers, in a network that compiles quickly."""
 
-    def __init__(self, config, num_classes):
+    def __init__(self, config, num_classes, load_pretrained):
         rng = np.random.default_rng(0)
         self.conv, self.norm = Conv(3, 4, 3, dtype="float32", rng=rng), BatchNorm(4)
         self.head = Linear(4, num_classes, rng=rng)
@@ -32,7 +35,7 @@ class TwoStages(nnx.Module):
 
 
 def two_steps(preset, count):
-    config = runs.tiny_config(preset, {"learning_rate": 0.5})
+    config = checked(runs.tiny_config(preset, {"learning_rate": 0.5}))
     dataset, devices = load_dataset(config.data), Devices(jax.devices()[:count])
     derive_from_data(config, dataset)
     trainer = trainers.Trainer(config, dataset, devices)
@@ -54,6 +57,7 @@ def test_padding_is_not_counted():
     devices = Devices(jax.devices()[:4])
     labels = np.array([1, 0, 0, 0, 0])
     split = Split(np.float32([[np.log(9) + row, row] for row in range(5)]), np.arange(5), labels)
-    logits = Evaluator(lambda _, rows: rows, devices, 4, 2).logits(devices.replicate(0), split)
+    classify = functools.partial(map_classify(lambda _, rows: rows, devices), devices.replicate(0))
+    logits = evaluate(Predictor(classify, devices, 4, 2), {"five": split})["five"]
     np.testing.assert_array_equal(logits, split.pixels)
     assert expected_calibration_error(logits, labels) == pytest.approx(0.10, abs=1e-6)

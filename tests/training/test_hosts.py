@@ -65,7 +65,7 @@ def two_undisturbed_hosts(tmp_path_factory):
 def test_sigterm_to_one_host_saves_all_at_one_step(host, two_undisturbed_hosts, tmp_path):
     commands = [runs.flags(tmp_path, "erm")] * 2
     with runs.started(*commands) as processes:
-        runs.wait_for(tmp_path / "checkpoints" / "5", processes)
+        runs.wait_for(tmp_path / "checkpoints" / "5" / "progress.json", processes)
         processes[host].terminate()
         hosts = runs.finish(processes)
     assert [each.returncode for each in hosts] == [128 + signal.SIGTERM] * 2
@@ -81,9 +81,9 @@ def test_sigterm_to_one_host_saves_all_at_one_step(host, two_undisturbed_hosts, 
 def test_kill_9_of_one_host(host, in_a_save, two_undisturbed_hosts, tmp_path):
     commands = [runs.flags(tmp_path, "erm")] * 2
     with runs.started(*commands) as processes:
-        runs.wait_for(tmp_path / "checkpoints" / "5", processes)
+        runs.wait_for(tmp_path / "checkpoints" / "5" / "progress.json", processes)
         if in_a_save:
-            runs.wait_for(tmp_path / "checkpoints" / ".incomplete", processes)
+            runs.wait_for_a_save(tmp_path, processes)
         processes[host].kill()
         survivor = runs.finish(processes)[1 - host]
     assert survivor.returncode not in (0, 1, 2), survivor.stderr

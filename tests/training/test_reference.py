@@ -19,7 +19,7 @@ from mitjax.models import torch_layout
 from mitjax.models.resnet import ResNet
 from mitjax.training import step
 from mitjax.training.devices import Devices
-from mitjax.training.optimizer import make_optimizer
+from mitjax.training.optimizers import sgd
 
 CASES = json.loads(Path(__file__).with_name("reference_steps.json").read_text())["cases"]
 MOMENTUM, WEIGHT_DECAY = 0.9, 1e-2
@@ -47,15 +47,14 @@ def _float64():
         yield
 
 
-@pytest.mark.parametrize(
-    ("case", "stack"),
-    [
-        pytest.param(case, stack, id=f"{case['backbone']}-{case['method']}{'' if stack else '-plain'}")
-        for case in CASES
-        for stack in ([True, False] if case["method"] == "mit_a" else [True])
-    ],
-)
-def test_the_authors_steps(case, stack):
+@pytest.mark.parametrize("path", ["cpu", "accelerator"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['backbone']}-{case['method']}")
+def test_the_authors_steps(case, path, monkeypatch):
+    if path == "accelerator":
+        # GPUs and TPUs take the default branch, which is XLA's convolution, and run the two mixes apart.
+        monkeypatch.setattr(
+            jax.lax, "platform_dependent", lambda *arguments, default, **_: default(*arguments)
+        )
     model = ResNet(case["backbone"], 10, dtype="float64")
     variables = torch_layout.variables_by_torch_name(model)
     torch_layout.assign(
@@ -66,11 +65,14 @@ def test_the_authors_steps(case, stack):
 
     preset = PRESETS["mixup_1.0" if case["method"] == "mixup" else case["method"]]
     method = preset.build(Setting(1.0, 0.5, 0.0, labels, 10, len(model.stages), mean_image=None))
-    optimizer = make_optimizer(1e-3, MOMENTUM, WEIGHT_DECAY)
-    skeleton, state = step.initial_state(model, optimizer, seed=0)
+    optimizer = sgd(1e-3, MOMENTUM, WEIGHT_DECAY)
+    skeleton, weights = step.split_model(model)
+    state = step.initial_state(weights, optimizer, seed=0)
     # Two devices, so that the reference also proves the synchronised BatchNorm.
     devices = Devices(jax.devices()[:2])
-    update = devices.map(step.make_update(skeleton, optimizer, method, stack=stack), donate_state=True)
+    update = devices.map(
+        step.make_update(skeleton, optimizer, method, stack=path == "cpu"), donate_state=True
+    )
 
     for expected in case["steps"]:
         partner = expected.get("partner", labels)

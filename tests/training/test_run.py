@@ -20,7 +20,7 @@ from mitjax.errors import Interrupted, RunError, UserError
 from mitjax.runs import locking
 from mitjax.runs.folder import RunFolder
 from mitjax.training import loop
-from mitjax.training.optimizer import make_schedule
+from mitjax.training.optimizers import make_schedule
 from tests.training import runs
 
 
@@ -68,7 +68,7 @@ def test_kill_9_during_a_save_changes_nothing(undisturbed, tmp_path):
     command = runs.flags(tmp_path, changes={"checkpoint_every_steps": 1})
     with runs.started(command) as (process,):
         runs.wait_for(tmp_path / "checkpoints" / "10", [process])
-        runs.wait_for(tmp_path / "checkpoints" / ".incomplete", [process])
+        runs.wait_for_a_save(tmp_path, [process])
         process.kill()
     assert not (tmp_path / "results.json").exists()
     runs.train(tmp_path)

@@ -68,7 +68,7 @@ def _step(
     parameters: Parameters, gradient: Parameters, state: Any, length: float, bounds: tuple[float, float]
 ) -> tuple[Parameters, Any]:
     updates, state = _LBFGS.update(gradient, state, parameters)
-    target = optax.projections.projection_box(optax.apply_updates(parameters, updates), *bounds)
+    target = jax.tree.map(lambda leaf: jnp.clip(leaf, *bounds), optax.apply_updates(parameters, updates))
     return optax.incremental_update(target, parameters, length), state
 
 

@@ -14,7 +14,7 @@ from mitjax.calibration.metrics import Better
 from mitjax.methods.presets import BUILT_IN_PRESETS, METHOD_KEYS, PRESETS
 from mitjax.reporting import paper
 from mitjax.reporting.digest import Digest
-from mitjax.reporting.runs import Note, Run
+from mitjax.reporting.runs import Note, StoredRun
 
 _WEIGHTS = "model.fingerprint"
 
@@ -23,7 +23,7 @@ _WEIGHTS = "model.fingerprint"
 class Seeds:
     """Runs that differ only in their seed: one cell of a table."""
 
-    runs: list[Run]
+    runs: list[StoredRun]
 
     def values(self, key: str) -> list[float]:
         values = [run.results.get(key) for run in self.runs]
@@ -86,9 +86,9 @@ class Section:
         return judge_all([d.estimates for d in a], [d.estimates for d in b], rows)
 
 
-def make_sections(runs: Sequence[Run]) -> tuple[list[Section], list[Note]]:
-    groups: dict[str, list[Run]] = collections.defaultdict(list)
-    firsts: dict[str, Run] = {}
+def make_sections(runs: Sequence[StoredRun]) -> tuple[list[Section], list[Note]]:
+    groups: dict[str, list[StoredRun]] = collections.defaultdict(list)
+    firsts: dict[str, StoredRun] = {}
     notes = []
     for run in runs:
         names = [run.results[key] for key in ("dataset", "backbone", "method", "seed")]
@@ -109,7 +109,7 @@ def show(key: str, value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
-def _section(runs: Sequence[Run], title: str) -> Section:
+def _section(runs: Sequence[StoredRun], title: str) -> Section:
     cells: dict[tuple[str, str], Seeds] = collections.defaultdict(lambda: Seeds([]))
     for run in runs:
         cells[_method_label(run), _backbone_label(run, runs)].runs.append(run)
@@ -121,12 +121,12 @@ def _section(runs: Sequence[Run], title: str) -> Section:
     )
 
 
-def _shared(run: Run) -> dict[str, Any]:
+def _shared(run: StoredRun) -> dict[str, Any]:
     apart = {_WEIGHTS, *(f"method.{key}" for key in METHOD_KEYS)}
     return {key: value for key, value in run.recipe.items() if key not in apart}
 
 
-def _title(run: Run, leaders: Iterable[Run]) -> str:
+def _title(run: StoredRun, leaders: Iterable[StoredRun]) -> str:
     """The data set, and whatever sets this section apart from its other ones."""
     dataset, own = run.results["dataset"], _shared(run)
     kind = dataset, run.is_pretrained
@@ -140,7 +140,7 @@ def _title(run: Run, leaders: Iterable[Run]) -> str:
     return ", ".join([dataset, *marks])
 
 
-def _method_label(run: Run) -> str:
+def _method_label(run: StoredRun) -> str:
     name = run.results["method"]
     changed = [
         f"{key}={value}"
@@ -150,7 +150,7 @@ def _method_label(run: Run) -> str:
     return f"{name} ({', '.join(changed)})" if changed else name
 
 
-def _backbone_label(run: Run, runs: Sequence[Run]) -> str:
+def _backbone_label(run: StoredRun, runs: Sequence[StoredRun]) -> str:
     name = run.results["backbone"]
     weights = {str(other.recipe.get(_WEIGHTS)) for other in runs if other.results["backbone"] == name}
     return f"{name} ({show(_WEIGHTS, run.recipe.get(_WEIGHTS))})" if len(weights) > 1 else name

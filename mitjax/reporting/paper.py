@@ -19,6 +19,7 @@ WITH_GAINS = ("accuracy", "calibrated_ece")
 _COMMON = {
     "num_epochs": 350,
     "batch_size": 128,
+    "optimizer": "sgd",
     "learning_rate": 0.1,
     "decay_at": (150 / 350, 250 / 350),
     "decay_factor": 0.1,

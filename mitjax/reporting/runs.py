@@ -26,7 +26,7 @@ _REPEATED = {"seed", "data.name", "model.name", "method.name", "data_summary.fin
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class StoredRun:
     """`recipe` is its identity apart from the names of its data set, backbone and method, and its seed."""
 
     name: str
@@ -54,7 +54,7 @@ def tabulated_metrics() -> dict[str, Metric]:
     }
 
 
-def read_all(root: RunFolder) -> tuple[list[Run], list[Note]]:
+def read_all(root: RunFolder) -> tuple[list[StoredRun], list[Note]]:
     if not root.path.is_dir():
         raise UserError(f"{root} is not a folder. Give the --workdir of a sweep, or any folder of runs.")
     notes: list[Note] = []
@@ -73,7 +73,7 @@ def read_all(root: RunFolder) -> tuple[list[Run], list[Note]]:
     return runs, notes
 
 
-def keep(runs: list[Run], root: str) -> None:
+def keep(runs: list[StoredRun], root: str) -> None:
     """Copies the small files of each run, with its digest in place of the logits."""
     for run in runs:
         copy = RunFolder(f"{root.rstrip('/')}/{run.name}")
@@ -122,7 +122,7 @@ def _walk(path: epath.Path, name: str, seen: set[str], notes: list[Note]) -> Ite
             yield from _walk(path / child, f"{name}/{child}".removeprefix("/"), seen, notes)
 
 
-def _read(name: str, folder: RunFolder, notes: list[Note]) -> Run:
+def _read(name: str, folder: RunFolder, notes: list[Note]) -> StoredRun:
     results = folder.read_results()
     _check_results(results)
     config = folder.read_config() if (folder.path / CONFIG).exists() else None
@@ -136,7 +136,7 @@ def _read(name: str, folder: RunFolder, notes: list[Note]) -> Run:
     except UserError as error:
         digest, reason = None, str(error).replace(str(folder), "its folder")
         notes.append(Note(name, "in the tables, but not in verdicts", reason, is_counted=True))
-    return Run(name, folder, results, recipe, is_pretrained, _epochs(folder), digest)
+    return StoredRun(name, folder, results, recipe, is_pretrained, _epochs(folder), digest)
 
 
 def _check_results(results: Mapping[str, Any]) -> None:

@@ -156,7 +156,9 @@ def test_a_temperature_at_its_bound_comes_with_the_runs_warning(spare):
     warned = mitjax.calibration_report(
         np.eye(3), [0, 1, 2], val=np.eye(3), val_labels=[0, 1, 2], kind="logits"
     )
-    change(spare / "results.json", temperature=warned["temperature"], warnings=warned["warnings"])
+    change(
+        spare / "results.json", **{key: warned[key] for key in ("temperature", "warnings", "figure_warnings")}
+    )
     with pytest.warns(UserWarning, match="lower bound"):
         assert mitjax.load_run(spare).temperature == 0.01
 

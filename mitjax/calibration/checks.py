@@ -1,6 +1,7 @@
 """Turns scores and labels in their many forms into plain arrays, or says what is wrong with them."""
 
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -27,6 +28,19 @@ def first(flags: np.ndarray) -> int | None:
 def check_num_bins(num_bins: int) -> None:
     if not isinstance(num_bins, numbers.Integral) or not 1 <= num_bins <= MAX_BINS:
         raise UserError(f"The number of bins must be a whole number from 1 to {MAX_BINS}, not {num_bins!r}.")
+
+
+def warn_of_probabilities(logits: ArrayLike) -> None:
+    """For a public function that takes logits. The wide tolerance is for rounded probabilities."""
+    values = as_numbers(logits, "scores")
+    if all(part.min() >= 0 and part.max() < 1.01 for part in (values[0], values)):
+        sums = values.sum(axis=1, dtype=np.float64)
+        if np.median(np.abs(sums - 1)) < 0.1:
+            warnings.warn(
+                "These logits look like probabilities: they lie in [0, 1], and their rows sum to 1. Taken as "
+                "logits they give a wrong result. Pass their logarithm, or use mitjax.calibration_report.",
+                stacklevel=3,
+            )
 
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:

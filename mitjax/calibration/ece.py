@@ -20,6 +20,7 @@ def expected_calibration_error(logits: ArrayLike, labels: ArrayLike, num_bins: i
     if isinstance(logits, jax.core.Tracer) or isinstance(labels, jax.core.Tracer):
         return _traced_ece(jnp.asarray(logits), jnp.asarray(labels), num_bins)
     predictions = from_logits(logits, labels)
+    checks.warn_of_probabilities(logits)
     return jnp.asarray(bins.ece(predictions.confidence, predictions.correct, num_bins))
 
 

@@ -21,6 +21,8 @@ from mitjax.calibration.predictions import HUGE, Predictions, Rows, TopLabel
 NUM_RESAMPLES = 500
 
 _NUM_KNOTS = 49
+# The temperature rests on the validation mistakes. With fewer, plain resamples often hold hardly any.
+_MISTAKES_TO_RESAMPLE = 20
 
 
 class Estimate(NamedTuple):
@@ -80,7 +82,8 @@ def refitted_log_temperatures(val: Predictions, knots: np.ndarray) -> np.ndarray
 
     # Models with the same validation labels get the same resamples; others get independent ones.
     seed = 1 + zlib.crc32(val.labels.tobytes())
-    return np.array([root(shares) for shares in _row_shares(len(val), seed)])
+    has_enough = np.count_nonzero(~val.correct) >= _MISTAKES_TO_RESAMPLE
+    return np.array([root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), seed)])
 
 
 def log_temperature_knots(val: Predictions, fitted: float) -> np.ndarray:
@@ -93,3 +96,10 @@ def _row_shares(num_rows: int, seed: int) -> Iterator[np.ndarray]:
     random = np.random.default_rng(seed)
     for _ in range(NUM_RESAMPLES):
         yield np.bincount(random.integers(num_rows, size=num_rows), minlength=num_rows) / num_rows
+
+
+def _smooth_shares(num_rows: int, seed: int) -> Iterator[np.ndarray]:
+    """Rubin's Bayesian bootstrap. It drops no row, so no refit loses every mistake and runs to its bound."""
+    random = np.random.default_rng(seed)
+    for _ in range(NUM_RESAMPLES):
+        yield random.dirichlet(np.ones(num_rows))

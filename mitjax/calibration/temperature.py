@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mitjax.calibration import checks
 from mitjax.calibration.predictions import from_logits, log_softmax
 
 
@@ -15,6 +16,7 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
     0.01 or 100, widened for logits of an unusual scale.
     """
     val = from_logits(logits, labels)
+    checks.warn_of_probabilities(logits)
     return fit(val.gaps, val.labels)
 
 

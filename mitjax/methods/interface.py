@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
+from mitjax.errors import UserError
 from mitjax.methods.mixing import Stage
 
 
@@ -79,6 +79,24 @@ def forward(stages: Iterable[Stage], x: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    """The mean cross-entropy against probabilities, in at least float32."""
+    """The mean cross-entropy against probabilities or integer labels, in at least float32.
+
+    A class may be masked with a logit of −inf. A label out of range gives NaN, as a traced one cannot raise.
+    """
     dtype = jnp.promote_types(logits.dtype, jnp.float32)
-    return optax.softmax_cross_entropy(logits.astype(dtype), targets.astype(dtype)).mean()
+    targets = _as_probabilities(jnp.asarray(targets), logits.shape).astype(dtype)
+    logs = jax.nn.log_softmax(logits.astype(dtype))
+    return -(targets * jnp.where(jnp.isneginf(logs) & (targets == 0), 0, logs)).sum(axis=-1).mean()
+
+
+def _as_probabilities(targets: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    *rows, num_classes = shape
+    if targets.dtype.kind in "biu" and targets.shape in ((*rows,), (*rows, 1)):
+        labels = targets.reshape(*rows, 1)
+        return jnp.where((labels >= 0) & (labels < num_classes), labels == jnp.arange(num_classes), jnp.nan)
+    if targets.ndim and targets.shape[-1] != num_classes:
+        raise UserError(
+            f"The targets are {targets.dtype} of the shape {targets.shape}, and the logits have the shape "
+            f"{shape}. Give a probability for each class, or one integer label for each row."
+        )
+    return targets

@@ -7,6 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+# What a stream raises when it is broken, closed or None.
+_GONE = (OSError, ValueError, AttributeError)
+
 _shows_progress = True
 _warned: set[str] | None = None
 
@@ -15,12 +18,17 @@ class _Stderr:
     """Standard error, which may have gone: Ctrl-C also ends a `tee`, and the run must still save."""
 
     def write(self, text: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_GONE):
             sys.stderr.write(text)
 
     def flush(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_GONE):
             sys.stderr.flush()
+
+    def isatty(self) -> bool:
+        with contextlib.suppress(*_GONE):
+            return sys.stderr.isatty()
+        return False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr, name)
@@ -64,7 +72,7 @@ def each_warning_once() -> Iterator[None]:
 
 def progress_bar(**options: Any) -> tqdm:
     """A bar that redraws rarely when standard error is a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 15.0
+    interval = 0.2 if _STDERR.isatty() else 15.0
     return tqdm(
         file=_STDERR,
         disable=not _shows_progress,

@@ -42,7 +42,12 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
 
 def is_explained(error: Exception) -> bool:
     """Whether its message says enough without a traceback."""
-    return isinstance(error, UserError | RunError) or is_disk_full(error)
+    return isinstance(error, UserError | RunError) or is_disk_full(error) or is_out_of_memory(error)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the host, or on a device, for which XLA has only this word."""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def is_disk_full(error: BaseException | None) -> bool:

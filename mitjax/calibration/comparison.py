@@ -13,6 +13,8 @@ from mitjax.calibration.resampling import Estimate, resample
 from mitjax.calibration.summary import fit_warnings, masked_label_warnings
 from mitjax.errors import UserError
 
+_FEW_MISTAKES = 10
+
 
 def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bins: int) -> dict[str, Any]:
     """Each side is one model, or several seeds of one."""
@@ -37,8 +39,12 @@ def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bi
     )
     result: dict[str, Any] = dict.fromkeys(compared_metrics()) | judge_all(seeds_a, seeds_b, num_rows)
     scaled = result["calibrated_ece"]
+    reverses = None if scaled is None else _reverses(result["ece"], scaled)
+    # As mixup does against ERM: B leads before scaling by being less sure, and trails after it.
+    leads_by_caution = result["ece"]["difference"] < 0 and _mean_confidence(b) < _mean_confidence(a)
     return result | {
-        "ranking_reverses": None if scaled is None else _reverses(result["ece"], scaled),
+        "ranking_reverses": reverses,
+        "is_pitfall": reverses and leads_by_caution,
         "covers_seeds": min(len(a), len(b)) > 1,
         "runs_a": [model.name for model in a],
         "runs_b": [model.name for model in b],
@@ -60,8 +66,17 @@ def _estimates(
     estimates, temperature = resample(model.test, model.val if is_scaled else None, num_bins)
     if temperature is not None and model.val is not None and isinstance(model.test, Predictions):
         found = fit_warnings("temperature", temperature, model.val) + masked_label_warnings(model.test)
+        if 0 < (mistakes := np.count_nonzero(~model.val.correct)) < _FEW_MISTAKES:
+            found.append(
+                f"The temperature rests on the mistakes among the validation rows, and there are only "
+                f"{mistakes}. The rows are too few for firm calibrated figures; hold out more."
+            )
         warnings += [f"{model.name}: {warning}" for warning in found]
     return estimates
+
+
+def _mean_confidence(seeds: Sequence[ModelPredictions]) -> float:
+    return float(np.mean([model.test.confidence.mean() for model in seeds]))
 
 
 def _reverses(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:

@@ -83,7 +83,9 @@ def refitted_log_temperatures(val: Predictions, knots: np.ndarray) -> np.ndarray
     # Models with the same validation labels get the same resamples; others get independent ones.
     seed = 1 + zlib.crc32(val.labels.tobytes())
     has_enough = np.count_nonzero(~val.correct) >= _MISTAKES_TO_RESAMPLE
-    return np.array([root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), seed)])
+    return np.array(
+        [root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), seed)]
+    )
 
 
 def log_temperature_knots(val: Predictions, fitted: float) -> np.ndarray:

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable
 
 from mitjax.console import note
-from mitjax.errors import Interrupted, RunError, UserError, is_disk_full
+from mitjax.errors import Interrupted, RunError, UserError, is_disk_full, is_out_of_memory
 
 
 def make_parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
+    replace_closed_streams()
     return argparse.ArgumentParser(
         prog=f"mitjax {command}",
         description=description,
@@ -18,6 +19,15 @@ def make_parser(command: str, description: str, example: str) -> argparse.Argume
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+
+
+def replace_closed_streams() -> None:
+    """Otherwise the next file to be opened would take a closed stream's number, and receive its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", errors="replace", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", errors="replace", closefd=False)
 
 
 def exit_status(work: Callable[[], None]) -> int:
@@ -38,12 +48,24 @@ def exit_status(work: Callable[[], None]) -> int:
         note("Interrupted.")
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 128 + signal.SIGPIPE  # The reader has left, as `head` does.
     except Exception as error:
-        if not is_disk_full(error):
+        if is_disk_full(error):
+            note(f"error: The disk is full ({error}). Free some space, then run the same command again.")
+        elif is_out_of_memory(error):
+            note(f"error: Out of memory ({error}). Use a smaller batch, model, image size or input.")
+        else:
             raise
-        note(f"error: The disk is full ({error}). Free some space, then run the same command again.")
         return 1
+    finally:
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, and replace the command's status with its own."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

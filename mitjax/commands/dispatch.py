@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from mitjax import console
+from mitjax.commands.common import replace_closed_streams
 from mitjax.errors import unknown
 from mitjax.version import __version__
 
@@ -29,6 +30,7 @@ def _usage() -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    replace_closed_streams()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(__version__ if command == "--version" else _usage())

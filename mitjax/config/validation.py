@@ -32,7 +32,7 @@ _SEED = _Rule(lambda value: 0 <= value < 2**32, "a whole number from 0 to 429496
 
 _RULES = {
     "seed": _SEED,
-    "num_epochs": _NON_NEGATIVE,
+    "num_epochs": _Rule(lambda value: 0 <= value <= 10**6, "a number, 0 or more and at most 1,000,000"),
     "batch_size": _POSITIVE,
     "learning_rate": _POSITIVE,
     "decay_at": _each(_FRACTION, "fractions of the run, each in [0, 1]"),
@@ -46,7 +46,9 @@ _RULES = {
     "data.split_seed": _SEED,
     "data.mean": _each(_FRACTION, "one number, or one for each of R, G and B, in [0, 1]", (1, 3)),
     "data.std": _each(_POSITIVE, "one number, or one for each of R, G and B, above 0", (1, 3)),
-    "data.crop_padding": _NON_NEGATIVE,
+    "data.crop_padding": _Rule(
+        lambda value: 0 <= value < 4096, "0 or more pixels, and fewer than the image's side"
+    ),
     "data.min_crop_area": _Rule(lambda value: 0 < value <= 1, "a number in (0, 1]"),
     "data.image_size": _Rule(lambda value: 0 < value <= 4096, "a side in pixels, from 1 to 4096"),
     "model.width": _POSITIVE,

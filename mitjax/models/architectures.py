@@ -7,6 +7,10 @@ class Architecture(NamedTuple):
     bottleneck: bool
     depths: tuple[int, int, int, int]
 
+    def num_weights(self, width: int, **_: object) -> int:
+        """Within a tenth: a block of either kind holds about 17 weights for each pair of its channels."""
+        return sum(17 * depth * (width * 2**group) ** 2 for group, depth in enumerate(self.depths))
+
 
 ARCHITECTURES = {
     "resnet18": Architecture(False, (2, 2, 2, 2)),

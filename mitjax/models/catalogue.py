@@ -1,6 +1,7 @@
 """The networks that `model.name` can name. To add one, write its module and add a row."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,19 +9,44 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from mitjax.config.user_code import Function
+from mitjax.errors import UserError
 from mitjax.models import pretrained, user_models
 from mitjax.models.architectures import ARCHITECTURES
 from mitjax.models.resnet import ResNet
 
 
 class Network(NamedTuple):
-    """`build(num_classes, dtype=, seed=, **options)` gives an NNX module. Options are keys below `model`."""
+    """`build(num_classes, dtype=, seed=, **options)` gives an NNX module. Options are keys below `model`.
+
+    `num_weights(**options)` is an estimate, by which a network too large for the machine is refused unbuilt.
+    """
 
     build: Callable[..., nnx.Module]
     options: tuple[str, ...] = ()
+    num_weights: Callable[..., int] = lambda **options: 0
 
 
-NETWORKS = {name: Network(functools.partial(ResNet, name), ("width", "stem")) for name in ARCHITECTURES}
+NETWORKS = {
+    name: Network(functools.partial(ResNet, name), ("width", "stem"), architecture.num_weights)
+    for name, architecture in ARCHITECTURES.items()
+}
+
+# The weight, its gradient and its momentum, in float32.
+_BYTES_PER_WEIGHT = 12
+
+
+def check_fits_in_memory(model: ConfigDict) -> None:
+    """`model` is that part of a config. Keys that are still to come from pretrained weights may be None."""
+    if model.function or model.name is None or model.width is None:
+        return
+    network = NETWORKS[model.name]
+    needed = _BYTES_PER_WEIGHT * network.num_weights(**{key: model[key] for key in network.options})
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise UserError(
+            f"{model.name} at model.width={model.width} needs about {needed // 10**9:,} GB for its weights "
+            f"alone, and this machine has {memory // 10**9:,} GB. Lower model.width; the paper's is 64."
+        )
 
 
 def build_model(config: ConfigDict, num_classes: int, *, load_pretrained: bool = True) -> nnx.Module:

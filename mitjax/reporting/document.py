@@ -44,9 +44,9 @@ def compose(sections: Sequence[Section], notes: Sequence[Note], baseline: str) -
     yield Paragraph(
         "Test results, with rates in percent: the mean ± the standard deviation over seeds, and the rank in "
         "brackets. Calibrated figures use the temperature of lowest NLL, unless the title names another. "
-        f"A gain is a method's mean less that of {baseline}, averaged over the backbones that have both; for "
-        "ECE, lower is better. Ranks and gains ignore noise, and the verdicts do not. The paper is Wang et "
-        "al., CVPR 2023, and its gains are over all of its own backbones."
+        f"A change is a method's mean less that of {baseline}, averaged over the backbones that have both. "
+        "Ranks and changes ignore noise, and the verdicts do not. The paper is Wang et al., CVPR 2023, and "
+        "its changes are over all of its own backbones."
     )
     for section in sections:
         yield Heading(2, section.title)
@@ -97,14 +97,19 @@ def _metric_table(section: Section, key: str, metric: Metric, baseline: str) -> 
         columns.append([backbone, *(ours.get(method, "") for method in methods)])
         theirs = {method: seeds.in_paper.get(name_in_paper, "") for method, seeds in found.items()}
         columns.append(["paper", *(theirs.get(method, "") for method in methods)])
-    gains = (section.average_gain(method, baseline, key) for method in methods)
-    columns.append(
-        ["Average gain", *("" if gain is None else _figure(gain, metric.unit, "+") for gain in gains)]
-    )
+    changes = (_change(section.average_change(method, baseline, key), metric) for method in methods)
+    columns.append([f"Change from {baseline}", *changes])
     if baseline == "erm":
         reported = (paper.average_gain(section.dataset, method).get(name_in_paper, "") for method in methods)
-        columns.append(["paper's gain", *reported])
+        columns.append(["paper's change", *reported])
     return _without_empty(columns)
+
+
+def _change(change: float | None, metric: Metric) -> str:
+    if change is None:
+        return ""
+    shown = _figure(change, metric.unit, "+")
+    return f"{shown} ({'better' if change * metric.better > 0 else 'worse'})" if float(shown) else shown
 
 
 def _mean_and_spread(seeds: Seeds, key: str, unit: Unit, rank: int | None) -> str:

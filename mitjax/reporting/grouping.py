@@ -65,14 +65,14 @@ class Section:
         others = [mean for seeds in self.column(backbone).values() if (mean := seeds.mean(key)) is not None]
         return None if own is None else 1 + sum(better * (other - own) > 1e-12 for other in others)
 
-    def average_gain(self, method: str, baseline: str, key: str) -> float | None:
+    def average_change(self, method: str, baseline: str, key: str) -> float | None:
         """The method's mean less the baseline's, over the backbones that have both."""
-        gains = []
+        changes = []
         for column in map(self.column, self.backbones):
             ours, theirs = (column[name].mean(key) if name in column else None for name in (method, baseline))
             if ours is not None and theirs is not None:
-                gains.append(ours - theirs)
-        return statistics.fmean(gains) if gains and method != baseline else None
+                changes.append(ours - theirs)
+        return statistics.fmean(changes) if changes and method != baseline else None
 
     def verdicts(self, method: str, baseline: str, backbone: str) -> dict[str, dict[str, Any]]:
         """What `compare` says of each metric, with the baseline as A."""

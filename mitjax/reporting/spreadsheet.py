@@ -39,11 +39,13 @@ def _row(section: Section, method: str, backbone: str, baseline: str) -> dict[st
     row: dict[str, Any] = dict(zip(_NAMES, names, strict=True))
     reported_gains = paper.average_gain(section.dataset, method) if baseline == "erm" else {}
     for key, metric in tabulated_metrics().items():
+        change = _scaled(section.average_change(method, baseline, key), metric.unit)
         row |= {
             key: _scaled(seeds.mean(key), metric.unit),
             f"{key}_sd": _scaled(seeds.spread(key), metric.unit),
             f"{key}_rank": section.rank(method, backbone, key, metric.better),
-            f"{key}_average_gain": _scaled(section.average_gain(method, baseline, key), metric.unit),
+            f"{key}_average_change": change,
+            f"{key}_average_gain": change,  # The paper's word for it, which programs already read.
         }
         if name := paper.NAMES.get(key):
             row[f"reported_{name}"] = _number(seeds.in_paper.get(name))

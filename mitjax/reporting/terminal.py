@@ -56,6 +56,8 @@ def _temperatures(summary: Mapping[str, Any]) -> str:
 
 
 def _conclusion(summary: Mapping[str, Any]) -> str:
+    if summary["verdict"] is None:
+        return "There is no verdict, since the model is untrained."
     ece, chance = summary["ece"], summary["unscaled_noise_range"][1]
     evidence = f"its ECE is {percent(ece)}, and chance alone gives up to {percent(chance)}"
     if summary["verdict"] == "indistinguishable":
@@ -114,10 +116,11 @@ def _comparison_conclusion(result: Mapping[str, Any]) -> str:
     if result["ranking_reverses"]:
         first, second = "BA" if before["difference"] < 0 else "AB"
         is_firm = "inconclusive" not in (before["verdict"], after["verdict"])
-        caveat = "" if is_firm else ", though here noise could explain the reversal"
+        pitfall = "This is the paper's pitfall: B's lead came from being less sure. " * result["is_pitfall"]
+        caveat = "" if is_firm else "Here noise could explain the reversal. "
         return (
             f"The ranking by ECE reverses after scaling: {first} is ahead before it and {second} after it. "
-            f"This is the paper's pitfall{caveat}. {sentence}"
+            f"{pitfall}{caveat}{sentence}"
         )
     return sentence
 

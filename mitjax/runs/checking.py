@@ -14,7 +14,7 @@ from mitjax.data.catalogue import SOURCES
 from mitjax.errors import UserError, unknown
 from mitjax.methods.lambdas import check_lambda_settings
 from mitjax.methods.presets import METHOD_KEYS, find_preset
-from mitjax.models.catalogue import NETWORKS
+from mitjax.models.catalogue import NETWORKS, check_fits_in_memory
 from mitjax.training.optimizers import OPTIMIZERS
 
 IMPLIED_BY_WEIGHTS = ("model.name", "model.width", "model.stem", "data.mean", "data.std")
@@ -34,6 +34,7 @@ def checked(given: ConfigDict) -> ConfigDict:
         _locate_function(config.model, origin.folder)
     validate(config)
     _check_names(config)
+    check_fits_in_memory(config.model)
     _apply_preset(config.method)
     return LoadedConfig.of(config, origin._replace(values={}))
 

@@ -13,6 +13,11 @@ from mitjax.training import hosts
 from mitjax.training.devices import Devices
 from mitjax.training.progress import Progress
 
+_UNTRAINED = (
+    "num_epochs is 0, so the model's last layer is random, with pretrained weights too. Its labels and "
+    "confidences mean nothing. Train for at least one epoch."
+)
+
 
 def write_results(
     experiment: Experiment, devices: Devices, progress: Progress, logits: Mapping[str, np.ndarray]
@@ -33,6 +38,9 @@ def _write(
     folder.write(LOGITS, archive.getvalue())
 
     summary = summarize(logits["test"], dataset.test.labels, logits["val"], dataset.val.labels)
+    # A user's own model may come trained. Any other starts with a random head.
+    if not progress.step and not config.model.function:
+        summary |= {"verdict": None, "warnings": [_UNTRAINED], "figure_warnings": []}
     summary["warnings"] += [caveat.text for caveat in dataset.caveats]
     summary["figure_warnings"] += [each.text for each in dataset.caveats if not each.affects_predictions]
     folder.write(RELIABILITY, reliability_png(logits["test"], dataset.test.labels, summary["temperature"]))

@@ -146,11 +146,14 @@ def _temperature(results: Mapping[str, Any]) -> float | None:
 
 
 def _warnings_for_predictions(results: Mapping[str, Any]) -> list[str]:
-    if results["temperature"] is None:
-        return ["The run had no validation images, so it has no temperature: the confidences are unscaled."]
     # Early runs did not set these apart. The one about the paper's grid can be worked out again.
     about_figures = results.get("figure_warnings", grid_warnings(results))
-    return [text for text in results["warnings"] if text not in about_figures]
+    found = [text for text in results["warnings"] if text not in about_figures]
+    if results["temperature"] is None:
+        found.append(
+            "The run had no validation images, so it has no temperature: the confidences are unscaled."
+        )
+    return found
 
 
 def _checked(picture: Any) -> np.ndarray | Image.Image:

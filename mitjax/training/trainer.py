@@ -22,6 +22,8 @@ from mitjax.training.devices import Devices
 from mitjax.training.evaluation import Predictor, map_classify
 from mitjax.training.optimizers import make_optimizer, make_schedule
 
+_MAX_STEPS = 2**31 - 1  # They are counted in 32 bits.
+
 
 class Votes(NamedTuple):
     """A host's requests to all hosts: to stop for a signal, or to save a checkpoint."""
@@ -50,11 +52,8 @@ class Trainer:
     ) -> None:
         self.config, self.dataset, self.devices = config, dataset, devices
         num_classes = len(dataset.class_names)
-        if config.num_epochs and config.batch_size > len(dataset.train):
-            raise UserError(
-                f"batch_size={config.batch_size} is more than the {len(dataset.train):,} training images. "
-                "Lower it, or train on more images: raise data.train_limit or lower data.val_size."
-            )
+        if config.num_epochs:
+            _check_suits_data(config, dataset)
         preprocessing = Preprocessing.from_config(config.data)
         model = build_model(config, num_classes, load_pretrained=load_pretrained)
         method = find_preset(config.method.name).build(
@@ -135,6 +134,22 @@ def check_batch_fills_devices(batch_size: int, num_devices: int, num_pairs: int 
         raise UserError(
             f"batch_size={batch_size}{pairs} cannot be shared evenly among {num_devices} devices. "
             f"Use a multiple of {multiple}, such as {multiple * max(1, round(batch_size / multiple))}."
+        )
+
+
+def _check_suits_data(config: ConfigDict, dataset: Dataset) -> None:
+    count, side = len(dataset.train), dataset.image_shape[0]
+    if config.batch_size > count:
+        raise UserError(
+            f"batch_size={config.batch_size} is more than the {count:,} training images. "
+            "Lower it, or train on more images: raise data.train_limit or lower data.val_size."
+        )
+    if config.num_epochs * (count // config.batch_size) > _MAX_STEPS:
+        raise UserError(f"A run can take at most {_MAX_STEPS:,} steps. Lower num_epochs or raise batch_size.")
+    if config.data.crop_padding > side:
+        raise UserError(
+            f"data.crop_padding={config.data.crop_padding} is more than the images' side, {side}, so most "
+            f"crops would be empty. An eighth of the side is usual: {side // 8}."
         )
 
 

@@ -99,6 +99,18 @@ def test_says_when_the_ranking_reverses_after_scaling():
     assert (result["ece"]["verdict"], result["calibrated_ece"]["verdict"]) == ("B", "A")
     assert result["ranking_reverses"]
     assert "reverses after scaling: B is ahead before it and A after it" in words(result)
+    assert "paper's pitfall" in words(result)
+
+    opposite = compare_models(uneven, overconfident)
+    assert (opposite["ranking_reverses"], opposite["is_pitfall"]) == (True, False)
+    assert "pitfall" not in words(opposite)
+
+
+def test_a_few_validation_mistakes_give_a_warning_and_an_interval_of_a_useful_width():
+    result = compare_models(*(splits(360, 10, seed=seed, signal=4.0) for seed in (0, 1)))
+    low, high = result["calibrated_nll"]["interval"]
+    assert high - low < 2 * (result["calibrated_nll"]["a"] + result["calibrated_nll"]["b"])
+    assert any("there are only 3" in warning for warning in result["warnings"])
 
 
 def test_without_validation_rows_on_one_side_only_unscaled_figures_are_compared():

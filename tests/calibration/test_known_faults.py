@@ -1,15 +1,19 @@
 """Faults that users of other calibration libraries have reported."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
 from pytest import approx
+from scipy.special import softmax
 
 from mitjax.calibration.ece import expected_calibration_error
 from mitjax.calibration.summary import summarize
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
 from mitjax.runs.judging import calibration_report
+from tests.calibration.helpers import simulate
 
 
 @pytest.mark.parametrize(
@@ -77,3 +81,12 @@ def test_a_masked_class_changes_nothing():
 def test_a_label_out_of_range_names_the_row(function):
     with pytest.raises(UserError, match=r"row 2 .* is 10, out of range for 10 classes.*1-based"):
         function(5 * np.eye(10)[:3] - 1, [1, 2, 10])
+
+
+@pytest.mark.parametrize("function", [expected_calibration_error, fit_temperature])
+def test_probabilities_given_as_logits_get_a_warning(function):
+    logits, labels = simulate()
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        function(softmax(logits, axis=1).round(2), labels)
+    with warnings.catch_warnings(action="error"):
+        function(logits, labels)

@@ -53,7 +53,15 @@ def rows(capsys, folder):
     return list(csv.DictReader(io.StringIO(printed(capsys, folder, "--format=csv"))))
 
 
-def test_means_spreads_ranks_gains_and_the_papers_values(tmp_path, capsys):
+def test_a_higher_ece_is_called_worse(tmp_path, capsys):
+    save_run(tmp_path / "a", "erm", ece=0.02)
+    save_run(tmp_path / "b", "mixup_1.0", ece=0.17)
+    text = printed(capsys, tmp_path)
+    assert "+15.00 (worse)" in text
+    assert not re.search(r"\bgain", text)
+
+
+def test_means_spreads_ranks_changes_and_the_papers_values(tmp_path, capsys):
     accuracies = {
         ("erm", "resnet18"): [0.90, 0.92, 0.94],
         ("mit_a", "resnet18"): [0.95, 0.97],
@@ -67,10 +75,10 @@ def test_means_spreads_ranks_gains_and_the_papers_values(tmp_path, capsys):
             save_run(folder, method, seed, changes={"model.name": backbone}, accuracy=value)
     text = re.sub(" +", " ", printed(capsys, tmp_path))
     assert "This is the paper's recipe." in text
-    assert "| Method | resnet18 | paper | resnet50 | paper | resnet110 | paper | Average gain |" in text
+    assert "| Method | resnet18 | paper | resnet50 | paper | resnet110 | paper | Change from erm |" in text
     assert re.search(r"\| erm \| 92.00 ± 2.00 \(2\) \| [\d.]+ \| \| \| 80.00 \(1\) \|", text)
     assert re.search(
-        r"\| mit_a \| 96.00 ± 1.41 \(1\) \|.*\| 78.00 \(2\) \| [\d.]+ \| \+1.00 \| \+1.41 \|", text
+        r"\| mit_a \| 96.00 ± 1.41 \(1\) \|.*\| 78.00 \(2\) \| [\d.]+ \| \+1.00 \(better\) \| \+1.41 \|", text
     )
     erm, mit_a = rows(capsys, tmp_path)[:2]
     assert float(mit_a["reported_accuracy"]) - float(erm["reported_accuracy"]) == pytest.approx(1.4)

@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mitjax import console, main
 from mitjax.errors import Interrupted, RunError, UserError
+from mitjax.reporting.terminal import format_results
 from mitjax.runs import locking
 from mitjax.runs.folder import RunFolder
 from mitjax.training import loop
@@ -202,6 +203,10 @@ def test_zero_epochs_only_evaluate_into_a_folder_named_for_the_run(tmp_path, mon
     assert (results["steps"], results["n_test"], results["temperature"]) == (0, 37, None)
     (workdir,) = tmp_path.glob("runs/digits-resnet18-mit_a-seed0-*")
     assert runs.epochs(workdir) == []
+
+    assert results["verdict"] is None
+    assert "last layer is random" in results["warnings"][0]
+    assert "calibrated" not in format_results(results)
 
 
 @pytest.mark.usefixtures("undisturbed")

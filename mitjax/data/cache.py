@@ -11,8 +11,8 @@ from pathlib import Path
 import filelock
 
 from mitjax import console
-from mitjax.data import archives, download, prepared
-from mitjax.data.source import Source
+from mitjax.data import archives, download, integrity, prepared
+from mitjax.data.source import Contents, Source
 from mitjax.errors import UserError, is_disk_full
 from mitjax.files import atomically, user_path
 
@@ -31,25 +31,55 @@ def prepare(source: Source, path: str | None, cache_dir: str | None) -> prepared
             files = [origin] if is_archive else source.select(folder)
             key = download.file_digest(origin) if is_archive else _content_key(files)
             if source.variant:
-                key = hashlib.sha256(f"{key} {source.variant}".encode()).hexdigest()
+                key = _hash(f"{key} {source.variant}")
 
-        target = root / f"v{prepared.FORMAT_VERSION}-{key[:24]}"
-        if found := prepared.load(target):
-            return found
+        # Data that all decodings agree on is kept once, where the first release keeps it.
+        shared, own = (
+            root / f"v{prepared.FORMAT_VERSION}-{each[:24]}"
+            for each in (key, _hash(f"{key} decoding {source.decoding_version}"))
+        )
+        for candidate in (own, shared):
+            if found := integrity.load_sealed(candidate, source.decoding_version):
+                return found
         # A killed process may have left unpacked or half-prepared data, which can be large.
-        for leftover in (target, root / _UNPACKED, *root.glob(".*.partial")):
+        for leftover in (root / _UNPACKED, *root.glob(".*.partial")):
             shutil.rmtree(leftover, ignore_errors=True)
-        with _explained(source, origin), atomically(target) as partial, contextlib.ExitStack() as scratch:
+        with _explained(source, origin), contextlib.ExitStack() as scratch:
             if is_archive:
                 console.note(f"Unpacking {origin}")
                 scratch.callback(shutil.rmtree, root / _UNPACKED, ignore_errors=True)
                 archives.unpack(origin, root / _UNPACKED)
                 files = source.select(root / _UNPACKED)
-            partial.mkdir()
-            prepared.write(source.name, source.read(files), partial)
-        written = prepared.load(target)
-        assert written is not None
-        return written
+            contents = source.read(files)
+            target = shared if contents.is_as_at_first else own
+            return _adopt(source, contents, target) or _write(source, contents, target)
+
+
+def _adopt(source: Source, contents: Contents, target: Path) -> prepared.Prepared | None:
+    """Takes over an intact preparation that has no seal yet, such as one of the first release."""
+    if integrity.seal_file(target, source.decoding_version).exists():
+        return None
+    if found := integrity.load_unsealed(target, contents):
+        prepared.write_names(contents, target)  # The fingerprint does not cover them.
+        # Another user's folder is still good. It just gets the slower check at every start.
+        with contextlib.suppress(OSError):
+            integrity.seal(target, contents, source.decoding_version)
+    return found
+
+
+def _write(source: Source, contents: Contents, target: Path) -> prepared.Prepared:
+    if target.exists():
+        console.warn(f"The prepared data in {target} is damaged, so it is made again.")
+        shutil.rmtree(target)
+    with atomically(target) as partial:
+        partial.mkdir()
+        prepared.write(source.name, contents, partial)
+        integrity.seal(partial, contents, source.decoding_version)
+    return prepared.load(target, contents.decoding, contents.warnings)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def cache_root(cache_dir: str | None) -> Path:

@@ -1,51 +1,38 @@
 """From image files and arrays of any kind to RGB pixels. Training and prediction both come through here."""
 
 import concurrent.futures
-import contextlib
+import functools
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from mitjax.data import levels, opening, orientation, survey
+from mitjax.data.decoding import NEWEST, Decoding
+from mitjax.data.opening import open_image
 from mitjax.errors import UserError
 from mitjax.text import one_line
 
-MAX_PIXELS = 80_000_000
-# Not all of Pillow's: it reads some, such as EPS, by running another program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 _MAX_LISTED = 100
 _THREADS = min(8, os.cpu_count() or 1)
+_FILES_AT_ONCE = 1024
+
+T = TypeVar("T")
 
 
-class _TooLarge(ValueError):
-    def __init__(self, size: str) -> None:
-        super().__init__(f"{size} pixels, past the limit of {MAX_PIXELS:,}")
-
-
-def open_image(file: Path | IO[bytes]) -> Image.Image:
-    """Reads no more than the header."""
-    Image.init()
-    try:
-        picture = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-    except Image.DecompressionBombError as error:
-        raise _TooLarge("far too many") from error
-    except Image.UnidentifiedImageError as error:
-        raise ValueError("empty, damaged, or not JPEG, PNG or another supported format") from error
-    if picture.width * picture.height > MAX_PIXELS:
-        picture.close()
-        raise _TooLarge(f"{picture.width:,}×{picture.height:,}")
-    return picture
-
-
-def to_pixels(image: Image.Image | np.ndarray, size: int) -> np.ndarray:
+def to_pixels(image: Image.Image | np.ndarray, size: int, decoding: Decoding = NEWEST) -> np.ndarray:
     """The whole image, upright, as uint8 RGB of `size`×`size`. Takes what `is_image_shape` accepts."""
     if isinstance(image, np.ndarray):
         image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
-    return np.asarray(_rgb(_upright(image)).resize((size, size), Image.Resampling.BICUBIC))
+    is_large_jpeg = survey.is_jpeg(image) and survey.is_worth_a_draft(image.size, size)
+    if decoding.drafts_jpegs and is_large_jpeg and opening.is_undecoded(image):
+        return np.asarray(_drafted(opening.reopen(image), size))
+    upright = orientation.upright if decoding.always_rotates else orientation.upright_as_at_first
+    picture = _rgb(upright(levels.to_8_bits(image, decoding)))
+    return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def is_image_shape(shape: Sequence[int]) -> bool:
@@ -53,77 +40,63 @@ def is_image_shape(shape: Sequence[int]) -> bool:
     return len(shape) >= 2 and min(shape) > 0 and tuple(shape[2:]) in ((), (1,), (3,), (4,))
 
 
-def measure(files: Sequence[Path], root: Path | None = None) -> np.ndarray:
-    """Each file's (width, height). Refuses unreadable files, named from `root`."""
-    sizes, faults = np.zeros((len(files), 2), int), {}
-    with quietly():
-        for row, file in enumerate(files):
-            try:
-                with open_image(file) as picture:
-                    sizes[row] = picture.size
-            except Exception as error:  # Pillow reports damage with many types.
-                faults[file] = error
-    if any(isinstance(error, _TooLarge) for error in faults.values()):
+def measure(files: Sequence[Path], root: Path | None = None) -> list[survey.Header]:
+    """Decodes only 16-bit images. Refuses unreadable files, named from `root`."""
+    headers, faults = _open_each(files, survey.Header.of)
+    if any(isinstance(error, opening.TooLarge) for error in faults.values()):
         raise _refusal(faults, root)
     if faults:
-        raise _refusal(_all_faults(files), root)
-    return sizes
-
-
-def read(files: Sequence[Path], rows: slice, size: int, root: Path | None = None) -> list[np.ndarray]:
-    """Decodes `files[rows]`. If one is damaged, the error lists every damaged one of `files`."""
-    results = _decode(files[rows], size)
-    if faults := _faults(files[rows], results):
         raise _refusal(_all_faults(files) | faults, root)
-    return [pixels for pixels in results if isinstance(pixels, np.ndarray)]
+    return headers
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Pillow warns of odd metadata, and of sizes that we refuse anyway, without naming the file."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        yield
+def read(
+    files: Sequence[Path], rows: slice, size: int, root: Path | None = None, decoding: Decoding = NEWEST
+) -> list[np.ndarray]:
+    """Decodes `files[rows]`. If one is damaged, the error lists every damaged one of `files`."""
+    pixels, faults = _open_each(files[rows], functools.partial(to_pixels, size=size, decoding=decoding))
+    if faults:
+        raise _refusal(_all_faults(files) | faults, root)
+    return pixels
 
 
-def _upright(picture: Image.Image) -> Image.Image:
-    picture.load()
-    # Damaged metadata is no reason to refuse intact pixels.
-    with contextlib.suppress(Exception):
-        return ImageOps.exif_transpose(picture)
-    return picture
+def _drafted(jpeg: Image.Image, size: int) -> Image.Image:
+    least = survey.DRAFT_MARGIN * size
+    # The draft's sides are rounded up. The box is the part of it that the whole image covers.
+    _, box = jpeg.draft(None, (least, least)) or (None, None)
+    square = jpeg.convert("RGB").resize((size, size), Image.Resampling.BICUBIC, box)
+    turn = orientation.turn_of(jpeg)
+    return square if turn is None else square.transpose(turn)
 
 
 def _rgb(picture: Image.Image) -> Image.Image:
-    # Pillow's own conversion would clip all deeper levels to white.
-    if picture.mode.startswith("I") or picture.mode == "F":
-        levels, white = np.asarray(picture), 1 if picture.mode == "F" else 65535
-        if not 0 <= levels.min() <= levels.max() <= white:
-            raise ValueError(f"its levels run from {levels.min()} to {levels.max()}, outside 0 to {white}")
-        picture = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
 
 
-def _decode(files: Sequence[Path], size: int) -> list[np.ndarray | Exception]:
-    def decode(file: Path) -> np.ndarray | Exception:
+def _open_each(
+    files: Sequence[Path], function: Callable[[Image.Image], T]
+) -> tuple[list[T], dict[Path, Exception]]:
+    """The results for the files that can be read, and the faults of the others."""
+
+    def attempt(file: Path) -> T | Exception:
         try:
             with open_image(file) as picture:
-                return to_pixels(picture, size)
-        except Exception as error:
+                return function(picture)
+        except Exception as error:  # Pillow reports damage with many types.
             return error.with_traceback(None)  # The traceback would keep the pixels alive.
 
-    with quietly(), concurrent.futures.ThreadPoolExecutor(_THREADS, "decode") as threads:
-        return list(threads.map(decode, files))
-
-
-def _faults(files: Sequence[Path], results: Sequence[np.ndarray | Exception]) -> dict[Path, Exception]:
-    return {file: each for file, each in zip(files, results, strict=True) if isinstance(each, Exception)}
+    outcomes: list[T | Exception] = []
+    with opening.quietly(), concurrent.futures.ThreadPoolExecutor(_THREADS, "decode") as threads:
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            outcomes += threads.map(attempt, files[start : start + _FILES_AT_ONCE])
+    faults = {file: each for file, each in zip(files, outcomes, strict=True) if isinstance(each, Exception)}
+    return [each for each in outcomes if not isinstance(each, Exception)], faults
 
 
 def _all_faults(files: Sequence[Path]) -> dict[Path, Exception]:
-    return _faults(files, _decode(files, 1))
+    return _open_each(files, functools.partial(to_pixels, size=1))[1]
 
 
 def _refusal(faults: Mapping[Path, Exception], root: Path | None) -> UserError:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from mitjax.data import images
+from mitjax.data import opening
 
 # A file with one of these is meant as an image, and is reported if it cannot be read.
 _SUFFIXES = frozenset(
@@ -51,7 +51,7 @@ def _is_image(path: Path) -> bool:
         return False
     # Downloads often come without a suffix.
     try:
-        with images.quietly(), images.open_image(path):
+        with opening.quietly(), opening.open_image(path):
             return True
     except Exception:  # Pillow reports what is no image with many types.
         return False

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from mitjax import console
 from mitjax.data import cache, images, splits
 from mitjax.data.catalogue import SOURCES
+from mitjax.data.decoding import NEWEST_VERSION
 from mitjax.data.prepared import Prepared
 from mitjax.data.quality import find_caveats
 from mitjax.data.source import Contents, Examples, Source
@@ -23,22 +24,29 @@ _SIZES_FROM_SCRATCH = SizeRange(8, 128)
 _SIZES_PRETRAINED = SizeRange(64, 224)
 
 
-def load_dataset(data: ConfigDict, *, pretrained: bool = False) -> splits.Dataset:
-    """`pretrained` guides the size of a user's own images, unless `data.image_size` gives it."""
+def load_dataset(
+    data: ConfigDict, *, pretrained: bool = False, decoding_version: int = NEWEST_VERSION
+) -> splits.Dataset:
+    """Loads what the `data` section of a config names, and only reads that section.
+
+    `pretrained` guides the size of a user's own images, unless `data.image_size` gives it. `decoding_version`
+    is for a run that began with an earlier decoding of a user's own images.
+    """
     if data.name == custom.NAME:
         sizes = _SIZES_PRETRAINED if pretrained else _SIZES_FROM_SCRATCH
-        return _load_own(data, SizeRange(data.image_size, data.image_size) if data.image_size else sizes)
+        sizes = SizeRange(data.image_size, data.image_size) if data.image_size else sizes
+        return _load_own(data, sizes, decoding_version)
     source = _resized(SOURCES[data.name], data.image_size) if data.image_size else SOURCES[data.name]
     return _split(cache.prepare(source, data.path, data.cache_dir), data, source, stratify=False)
 
 
-def _load_own(data: ConfigDict, sizes: SizeRange) -> splits.Dataset:
+def _load_own(data: ConfigDict, sizes: SizeRange, decoding_version: int) -> splits.Dataset:
     if data.tfds_name is None:
-        source, path = custom.own_files(sizes), data.path
+        source, path = custom.own_files(sizes, decoding_version), data.path
     else:
         from mitjax.data.sources import tfds_named  # TFDS takes seconds to import.
 
-        source, path = tfds_named.fetch(data.tfds_name, data.cache_dir, sizes)
+        source, path = tfds_named.fetch(data.tfds_name, data.cache_dir, sizes, decoding_version)
     prepared = cache.prepare(source, str(path), data.cache_dir)
     dataset = _split(prepared, data, source, stratify=True)
 
@@ -77,7 +85,7 @@ def _resized(source: Source, size: int) -> Source:
         return examples._replace(image=lambda row: images.to_pixels(examples.image(row), size))
 
     def read(files: Sequence[Path]) -> Contents:
-        class_names, parts = source.read(files)
-        return Contents(class_names, {name: resize(examples) for name, examples in parts.items()})
+        contents = source.read(files)
+        return contents._replace(splits={name: resize(each) for name, each in contents.splits.items()})
 
     return dataclasses.replace(source, read=read, variant=str(size))

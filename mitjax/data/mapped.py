@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from mitjax.errors import RunError
 
 _MAX_RESIDENT_BYTES = 256 << 20
+_CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64  # XLA then takes the array without another copy.
 
 
@@ -25,6 +27,12 @@ def take(pixels: np.ndarray, rows: np.ndarray | int) -> np.ndarray:
     if is_large and hasattr(mmap, "MADV_DONTNEED"):
         owner.madvise(mmap.MADV_DONTNEED)  # The system's file cache keeps the pages while it has room.
     return copy
+
+
+def chunks(pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Those rows, a few megabytes at a time."""
+    count = max(1, _CHUNK_BYTES // pixels[0].nbytes)
+    return (take(pixels, rows[start : start + count]) for start in range(0, len(rows), count))
 
 
 def _read(pixels: np.memmap, rows: np.ndarray, path: Path) -> np.ndarray:

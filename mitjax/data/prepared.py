@@ -11,11 +11,15 @@ from typing import Any
 import numpy as np
 
 from mitjax import console
+from mitjax.data import mapped
+from mitjax.data.decoding import NEWEST, Decoding
 from mitjax.data.source import Contents
 from mitjax.errors import UserError
+from mitjax.files import write_atomically
 
 FORMAT_VERSION = 1
 _MANIFEST = "prepared.json"
+_PARTS = ("images.npy", "labels.npy", "digests.npy", "names.json")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,50 +30,85 @@ class Prepared:
     images: Mapping[str, np.ndarray]
     labels: Mapping[str, np.ndarray]
     fingerprint: str
-    folder: Path = Path()
+    folder: Path | None = None
+    decoding: Decoding = NEWEST
+    warnings: Sequence[str] = ()
 
     def digests(self, split: str) -> np.ndarray:
-        """A 64-bit hash of each image's pixels."""
+        assert self.folder
         return np.load(self.folder / f"{split}_digests.npy")
 
-    def names(self, split: str) -> Sequence[str]:
-        names = json.loads((self.folder / f"{split}_names.json").read_text())
-        return names or [f"{split} image {row}" for row in range(len(self.labels[split]))]
+    def file_names(self, split: str) -> Sequence[str]:
+        """Each image's file, from the data's root. Empty unless the source has a file for each image."""
+        return json.loads((self.folder / f"{split}_names.json").read_text()) if self.folder else []
 
 
 def write(name: str, contents: Contents, folder: Path) -> None:
     from mitjax.data import builder  # TFDS takes seconds to import, and a prepared run needs none of it.
 
     _check_labels(contents)
-    digest = hashlib.sha256(json.dumps(list(contents.class_names)).encode())
     total = sum(len(examples.labels) for examples in contents.splits.values())
     _check_space(total, contents.splits["train"].image(0), folder)
     with console.progress_bar(desc=f"Preparing {name}", total=total, unit=" images", leave=False) as bar:
         records = builder.build_records(name, contents, folder / "tfds", bar.update)
         bar.set_description(f"Decoding {name}", refresh=False)
         bar.reset()
-        for split in sorted(contents.splits):
-            digest.update(f"{split} {len(records[split])} {records[split][0]['image'].shape}".encode())
-            _decode(records[split], folder, split, digest.update, bar.update)
-            (folder / f"{split}_names.json").write_text(json.dumps(list(contents.splits[split].names)))
+        for split in contents.splits:
+            _decode(records[split], folder, split, bar.update)
+    write_names(contents, folder)
     manifest = {
         "format_version": FORMAT_VERSION,
         "class_names": list(contents.class_names),
         "splits": sorted(contents.splits),
-        "fingerprint": digest.hexdigest()[:32],
+        "fingerprint": fingerprint(contents.class_names, *_arrays(folder, list(contents.splits))),
     }
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
-def load(folder: Path) -> Prepared | None:
-    """None unless the folder holds a whole preparation."""
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
-        images = {split: np.load(folder / f"{split}_images.npy", "r") for split in manifest["splits"]}
-        labels = {split: np.load(folder / f"{split}_labels.npy") for split in manifest["splits"]}
-        return Prepared(manifest["class_names"], images, labels, manifest["fingerprint"], folder)
-    except (OSError, EOFError, ValueError, KeyError, TypeError):
-        return None
+def write_names(contents: Contents, folder: Path) -> None:
+    """Leaves alone a file that is already right."""
+    for split, examples in contents.splits.items():
+        file, names = folder / f"{split}_names.json", json.dumps(list(examples.names)).encode()
+        if not file.is_file() or file.read_bytes() != names:
+            write_atomically(file, names)
+
+
+def load(folder: Path, decoding: Decoding, warnings: Sequence[str]) -> Prepared:
+    """Checks nothing: `integrity` does."""
+    manifest = json.loads((folder / _MANIFEST).read_text())
+    images, labels = _arrays(folder, manifest["splits"])
+    return Prepared(
+        manifest["class_names"], images, labels, manifest["fingerprint"], folder, decoding, warnings
+    )
+
+
+def files(folder: Path) -> list[Path]:
+    """All that is read of a preparation. TFDS's records are not, once they are decoded."""
+    splits = json.loads((folder / _MANIFEST).read_text())["splits"]
+    return [folder / _MANIFEST, *(folder / f"{split}_{part}" for split in splits for part in _PARTS)]
+
+
+def fingerprint(
+    class_names: Sequence[str], images: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]
+) -> str:
+    digest = hashlib.sha256(json.dumps(list(class_names)).encode())
+    for split in sorted(images):
+        digest.update(f"{split} {len(images[split])} {images[split].shape[1:]}".encode())
+        for chunk in mapped.chunks(images[split], np.arange(len(images[split]))):
+            digest.update(chunk.tobytes())
+        digest.update(labels[split].tobytes())
+    return digest.hexdigest()[:32]
+
+
+def digests(images: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each image's pixels."""
+    rows = (image for chunk in mapped.chunks(images, np.arange(len(images))) for image in chunk)
+    return np.fromiter((int.from_bytes(hashlib.sha256(row.tobytes()).digest()[:8]) for row in rows), "<u8")
+
+
+def _arrays(folder: Path, splits: Sequence[str]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    images = {split: np.load(folder / f"{split}_images.npy", "r") for split in splits}
+    return images, {split: np.load(folder / f"{split}_labels.npy") for split in splits}
 
 
 def _check_space(count: int, image: np.ndarray, folder: Path) -> None:
@@ -95,24 +134,17 @@ def _check_labels(contents: Contents) -> None:
 
 
 def _decode(
-    records: Sequence[dict[str, Any]],
-    folder: Path,
-    split: str,
-    on_bytes: Callable[[bytes], None],
-    on_image: Callable[[], object],
+    records: Sequence[dict[str, Any]], folder: Path, split: str, on_image: Callable[[], object]
 ) -> None:
-    labels, digests = np.empty(len(records), "<i4"), np.empty(len(records), "<u8")
+    labels, path = np.empty(len(records), "<i4"), folder / f"{split}_images.npy"
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(records), *records[0]["image"].shape)}
     # Plain writes: on a full disk, writing through a memory map kills the process.
-    with (folder / f"{split}_images.npy").open("wb") as file:
+    with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for row in range(len(records)):
             record = records[row]
-            labels[row], pixels = record["label"], record["image"].tobytes()
-            file.write(pixels)
-            digests[row] = int.from_bytes(hashlib.sha256(pixels).digest()[:8])
-            on_bytes(pixels)
+            labels[row] = record["label"]
+            file.write(record["image"].tobytes())
             on_image()
-    on_bytes(labels.tobytes())
     np.save(folder / f"{split}_labels.npy", labels)
-    np.save(folder / f"{split}_digests.npy", digests)
+    np.save(folder / f"{split}_digests.npy", digests(np.load(path, "r")))

@@ -22,7 +22,10 @@ def find_caveats(data: Prepared, dataset: Dataset) -> list[Caveat]:
             f"The validation set of {len(dataset.val)} images is too small to fit a temperature, so "
             f"{outcome}. Use {MIN_VAL_SIZE} or more: add images, or raise data.val_size."
         )
-    return [*(Caveat(text, affects_predictions=False) for text in of_test), *map(Caveat, of_val)]
+    return [
+        *(Caveat(text, affects_predictions=False) for text in (*data.warnings, *of_test)),
+        *map(Caveat, of_val),
+    ]
 
 
 def _overlap(data: Prepared, train: Split, held_out: Split, title: str, outcome: str) -> list[str]:
@@ -30,13 +33,16 @@ def _overlap(data: Prepared, train: Split, held_out: Split, title: str, outcome:
     twins = np.flatnonzero(np.isin(digests, seen))
     if not twins.size:
         return []
-    names = {each.origin: data.names(each.origin) for each in (train, held_out)}
+    train_names, held_out_names = map(_names, (train, held_out))
     pairs = [
-        f"{names[held_out.origin][held_out.rows[twin]]} = "
-        f"{names[train.origin][train.rows[np.argmax(seen == digests[twin])]]}"
+        f"{held_out_names[twin]} = {train_names[np.argmax(seen == digests[twin])]}"
         for twin in twins[:_EXAMPLES]
     ]
     return [
         f"{len(twins):,} of the {len(held_out):,} {title} images are identical to training images, such as "
         f"{one_line('; '.join(pairs))}. {outcome}: remove the duplicates."
     ]
+
+
+def _names(split: Split) -> list[str]:
+    return split.file_names() or [f"{split.origin} image {row}" for row in split.rows]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mitjax.data.decoding import NEWEST, NEWEST_VERSION, Decoding
+
 
 class Examples(NamedTuple):
     """One split. `image(i)` gives uint8 RGB pixels, of one shape for all i. Files have `names`."""
@@ -17,10 +19,19 @@ class Examples(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """The classes of a source, and its splits: "train", and "val" and "test" where it has them."""
+    """The classes of a source, and its splits: "train", and "val" and "test" where it has them.
+
+    Attributes:
+        decoding: How its files become pixels, and so how a model of it should be shown new ones.
+        warnings: What its user should hear at every start.
+        is_as_at_first: Whether the first decoding gives the very same data, so that both can share a cache.
+    """
 
     class_names: Sequence[str]
     splits: Mapping[str, Examples]
+    decoding: Decoding = NEWEST
+    warnings: Sequence[str] = ()
+    is_as_at_first: bool = True
 
 
 class Download(NamedTuple):
@@ -46,6 +57,7 @@ class Source:
         loose_files: Names of its files that are no archives. One stands for the folder that holds it.
         bundled: In place of downloads, an installed package and the file within it.
         variant: Whatever else `read` depends on, such as a size. Each variant is prepared on its own.
+        decoding_version: That of the decoding by which `read` turns image files into pixels.
         remedy: What to tell a user whose files cannot be read.
     """
 
@@ -57,6 +69,7 @@ class Source:
     loose_files: Sequence[str] = ()
     bundled: tuple[str, str] | None = None
     variant: str = ""
+    decoding_version: int = NEWEST_VERSION
     remedy: str = "Point data.path at an intact archive or folder of it."
 
 

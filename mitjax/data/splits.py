@@ -1,18 +1,19 @@
 """Training, validation and test rows, all fixed by `data.split_seed`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from mitjax import console
-from mitjax.data.mapped import take
+from mitjax.data.decoding import NEWEST, Decoding
+from mitjax.data.mapped import chunks, take
 from mitjax.data.prepared import Prepared
 from mitjax.errors import Caveat, UserError
 
 _TEST_SHARE = 0.2
-_CHUNK_BYTES = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Split:
     rows: np.ndarray
     labels: np.ndarray
     origin: str = "train"
+    read_names: Callable[[], Sequence[str]] = list
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -30,9 +32,14 @@ class Split:
     def images(self, positions: np.ndarray | slice) -> np.ndarray:
         return take(self.pixels, self.rows[positions])
 
+    def file_names(self) -> list[str] | None:
+        """Each row's file, from the data's root, as `train/cat/1.jpg`. None unless each image has a file."""
+        names = self.read_names()
+        return [names[row] for row in self.rows] if names else None
+
     def subset(self, positions: np.ndarray) -> "Split":
         positions = np.sort(positions)
-        return Split(self.pixels, self.rows[positions], self.labels[positions], self.origin)
+        return dataclasses.replace(self, rows=self.rows[positions], labels=self.labels[positions])
 
     def without(self, positions: np.ndarray) -> "Split":
         return self.subset(np.delete(np.arange(len(self)), positions))
@@ -40,22 +47,19 @@ class Split:
     def mean_image(self) -> np.ndarray:
         """On a scale of 0 to 1."""
         total = sum(
-            (chunk.sum(0, dtype=np.int64) for chunk in self._chunks()), np.zeros(self.pixels.shape[1:])
+            (chunk.sum(0, dtype=np.int64) for chunk in chunks(self.pixels, self.rows)),
+            np.zeros(self.pixels.shape[1:]),
         )
         return total / (255 * len(self))
 
     def channel_statistics(self) -> tuple[np.ndarray, np.ndarray]:
         """Each channel's mean and standard deviation, on a scale of 0 to 1."""
         counts = np.zeros((3, 256), np.int64)
-        for chunk in self._chunks():
+        for chunk in chunks(self.pixels, self.rows):
             counts += [np.bincount(chunk[..., channel].ravel(), minlength=256) for channel in range(3)]
         shares, levels = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
         mean = shares @ levels
         return mean, np.sqrt(np.maximum(shares @ levels**2 - mean**2, 0))
-
-    def _chunks(self) -> Iterator[np.ndarray]:
-        size = max(1, _CHUNK_BYTES // self.pixels[0].nbytes)
-        return (self.images(slice(start, start + size)) for start in range(0, len(self), size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Dataset:
     class_names: Sequence[str]
     fingerprint: str
     caveats: Sequence[Caveat] = ()
+    decoding: Decoding = NEWEST
 
     @property
     def held_out(self) -> dict[str, Split]:
@@ -91,7 +96,10 @@ def split(
 
     The paper's validation set is a plain random draw. With `stratify`, it keeps the classes' proportions.
     """
-    whole = {name: Split(data.images[name], np.arange(len(y)), y, name) for name, y in data.labels.items()}
+    whole = {
+        name: Split(data.images[name], np.arange(len(y)), y, name, functools.partial(data.file_names, name))
+        for name, y in data.labels.items()
+    }
     # A stream each, so that changing one size moves no other split.
     test_rng, val_rng, train_limit_rng, test_limit_rng = np.random.default_rng(seed).spawn(4)
 
@@ -114,7 +122,7 @@ def split(
 
     train = _limit(train, train_limit, train_limit_rng, "data.train_limit")
     test = _limit(test, test_limit, test_limit_rng, "data.test_limit")
-    return Dataset(train, val, test, data.class_names, data.fingerprint)
+    return Dataset(train, val, test, data.class_names, data.fingerprint, decoding=data.decoding)
 
 
 def _limit(examples: Split, limit: int | None, rng: np.random.Generator, key: str) -> Split:

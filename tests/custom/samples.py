@@ -1,7 +1,9 @@
 """Small folders of images, weights files and commands."""
 
 import json
+import tarfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -25,6 +27,10 @@ def save(path, picture, **options):
     return path
 
 
+def png_chunk(kind, body):
+    return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+
 def class_folders(root, count=10, classes=tuple(COLOURS), size=8):
     """Distinct noise, by its place below the test's own folder."""
     for name in classes:
@@ -32,6 +38,13 @@ def class_folders(root, count=10, classes=tuple(COLOURS), size=8):
             seed = zlib.crc32(f"{root.name}/{name}/{number}".encode())
             save(root / name / f"{number}.png", noise(seed, (size, size, 3)))
     return root
+
+
+def image_case(name, folder):
+    """Unpacks the files of a reported fault."""
+    with tarfile.open(Path(__file__).with_name("image_cases.tar.xz")) as archive:
+        archive.extractall(folder, [each for each in archive if each.name.startswith(name)], filter="data")
+    return folder / name
 
 
 def config_of(path=None, spec="configs/custom.py", **changes):

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ml_collections import FrozenConfigDict
+from PIL import Image
 
 from mitjax.config.recipe import choose_batch_size
 from mitjax.data import mapped, prepared, splits
@@ -114,27 +116,19 @@ def test_all_unreadable_files_are_named(with_bad_headers, tmp_path):
     assert all(name in str(refusal.value) for name in bad)
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ("train/a/1 train/b/1 test/c/1", "no image of the class 'c'"),
-        ("train/a/1 train/b/1 val/c/1", "no image of the class 'c'"),
-        ("a/1 b/1 c/", "no image of the class 'c'"),
-        ("a/1 b/1 c/1", "no image of the class"),
-        ("a/1 a/2", "only the class 'a'"),
-        ("1 2", "no class folders"),
-        ("train/1 test/2", "no class folders"),
-        ("train/a/1 train/b/1 test/1", "test holds no class folders"),
-        ("val/a/1 test/a/1", "nothing to train on"),
-        ("train/a/1 val/a/1 valid/a/1", "both val and valid"),
-        ("train/a/1 train/b/1 eval/a/1", "'eval'"),
-    ],
-)
-def test_layouts_that_cannot_be_used(files, message, tmp_path):
-    for seed, name in enumerate(files.split()):
-        (tmp_path / name).mkdir() if name.endswith("/") else save(tmp_path / f"{name}.png", noise(seed))
-    with pytest.raises(UserError, match=message):
-        load(tmp_path)
+def test_each_row_knows_its_file(tmp_path):
+    root = class_folders(tmp_path / "photos", 10)
+    for path in (root, shutil.make_archive(str(tmp_path / "packed"), "zip", root)):
+        dataset = load(path)
+        for part in (dataset.train, dataset.val, dataset.test.subset(np.array([4, 1]))):
+            pixels = [np.asarray(Image.open(root / name)) for name in part.file_names()]
+            np.testing.assert_array_equal(part.images(slice(None)), pixels)
+    assert load_dataset(config_of(spec="configs/digits.py").data).test.file_names() is None
+
+
+def test_the_config_is_only_read(tmp_path):
+    config = FrozenConfigDict(config_of(class_folders(tmp_path, 4)))
+    assert load_dataset(config.data).class_names == list(COLOURS)
 
 
 def test_twins_are_found_by_their_pixels(tmp_path):

@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from mitjax.data import images
+from mitjax.data.decoding import FIRST, NEWEST
 from mitjax.errors import UserError
-from tests.custom.samples import noise, save
+from tests.custom.samples import image_case, noise, png_chunk, save
 
 ORANGE = (255, 128, 0)
 
 
-def read(file, size=8):
-    return images.read([file], slice(None), size)[0]
+def read(file, size=8, decoding=NEWEST):
+    return images.read([file], slice(None), size, decoding=decoding)[0]
 
 
 def palette(transparent):
@@ -44,6 +45,7 @@ def palette(transparent):
         ("deep.pgm", np.full((9, 9), 100 * 257, np.uint16), (100,) * 3),
         ("big-endian.tif", np.full((9, 9), 100 * 256, ">u2"), (100,) * 3),
         ("float.tif", np.full((9, 9), 0.2, np.float32), (51,) * 3),
+        ("rgb.avif", Image.new("RGB", (16, 16), ORANGE), ORANGE),
         ("rgb.webp", Image.new("RGB", (16, 16), ORANGE), ORANGE),
     ],
 )
@@ -83,3 +85,93 @@ def test_a_huge_image_is_refused_by_its_header(side, tmp_path):
     (tmp_path / "huge.png").write_bytes(content)
     with pytest.raises(UserError, match=r"huge\.png: .* past the limit of 80,000,000"):
         images.measure([tmp_path / "huge.png"])
+
+
+def exif_of(*entries):
+    """Entries of (tag, type, count, four bytes), which Pillow would not write with a wrong type."""
+    body = b"".join(struct.pack("<HHI4s", *entry) for entry in sorted(entries))
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + body + bytes(4)
+
+
+def scene(width, height):
+    return np.asarray(Image.fromarray(noise(0, (4, 4, 3))).resize((width, height), Image.Resampling.BICUBIC))
+
+
+TURNED = (0x0112, 3, 1, b"\6")
+
+
+def test_the_reported_jpegs_with_an_odd_tag_are_turned(tmp_path):
+    folder = image_case("exif_odd_tag", tmp_path)
+    clean = Image.open(folder / "exif_clean.jpg")
+    size = min(clean.size)
+    expected = Image.fromarray(np.rot90(np.asarray(clean.convert("RGB")), -1)).resize((size, size))
+    for file in folder.iterdir():
+        np.testing.assert_array_equal(read(file, size), expected)
+        np.testing.assert_array_equal(read(file, 2), read(folder / "exif_clean.jpg", 2))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [TURNED, (0x0128, 2, 2, b"2")],
+        [TURNED, (0x0128, 3, 1, b"\2"), (0x011A, 2, 2, b"1")],
+        [TURNED, (0x010F, 11, 1, b"1234")],
+        [TURNED, (0x8769, 2, 4, b"abc")],
+        [TURNED, (0x8825, 4, 1, b"\xff\xff")],
+        [(0x0112, 2, 2, b"6")],
+        [(0x0112, 1, 1, b"\6")],
+        [(0x0112, 4, 1, b"\6")],
+    ],
+)
+def test_no_odd_tag_cancels_a_rotation(entries, suffix, tmp_path):
+    odd = save(tmp_path / f"odd.{suffix}", scene(48, 32), exif=exif_of(*entries))
+    plain = save(tmp_path / f"plain.{suffix}", scene(48, 32))
+    for size in (4, 32):
+        np.testing.assert_allclose(np.float32(read(odd, size)), np.rot90(read(plain, size), -1), atol=1)
+
+
+@given(st.integers(1, 8), st.integers(32, 150), st.integers(32, 150), st.sampled_from(["RGB", "L", "CMYK"]))
+def test_a_drafted_jpeg_is_nearly_the_fully_decoded_one(orientation, width, height, mode):
+    file = io.BytesIO()
+    exif = exif_of((0x0112, 3, 1, bytes([orientation])))
+    Image.fromarray(scene(width, height)).convert(mode).save(file, "JPEG", exif=exif, quality=95)
+    drafted, whole = (images.to_pixels(Image.open(file), 8, each) for each in (NEWEST, FIRST))
+    assert 0 < np.abs(np.float32(drafted) - whole).mean() < 4
+
+
+def test_only_large_jpegs_are_drafted_and_the_callers_image_is_left_alone(tmp_path):
+    file = save(tmp_path / "a.jpg", noise(0, (64, 96, 3)))
+    with Image.open(file) as picture:
+        np.testing.assert_array_equal(images.to_pixels(picture, 8), read(file))
+        assert np.asarray(picture).shape == (64, 96, 3)
+        np.testing.assert_array_equal(read(file, 17), picture.resize((17, 17)))
+        np.testing.assert_array_equal(read(file, 8, FIRST), picture.resize((8, 8)))
+
+
+def test_the_reported_png_with_large_metadata_is_read(tmp_path, monkeypatch):
+    file, limit = image_case("png_large_metadata", tmp_path) / "big_xmp.png", PngImagePlugin.MAX_TEXT_CHUNK
+    pixels = read(file)
+    assert limit == PngImagePlugin.MAX_TEXT_CHUNK
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 10**8)
+    np.testing.assert_array_equal(pixels, Image.open(file).convert("RGB").resize((8, 8)))
+
+
+@pytest.mark.parametrize("is_behind_the_pixels", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "head", "megabytes", "turns"),
+    [
+        (b"zTXt", b"Comment\0\0", 70, 0),
+        (b"iCCP", b"Profile\0\0", 2, 0),
+        (b"iTXt", b"XML:com.adobe.xmp\0\1\0en\0\0", 20, 1),
+        (b"zTXt", b"XML:com.adobe.xmp\0\0", 2, 1),
+    ],
+)
+def test_large_metadata_costs_neither_a_png_nor_its_rotation(
+    kind, head, megabytes, turns, is_behind_the_pixels, tmp_path
+):
+    file = save(tmp_path / "a.png", np.rot90(noise(0), turns))
+    body = head + zlib.compress(b'tiff:Orientation="6" ' + "é".encode() * (megabytes << 19), 1)
+    content, place = file.read_bytes(), -12 if is_behind_the_pixels else 33
+    file.write_bytes(content[:place] + png_chunk(kind, body) + content[place:])
+    np.testing.assert_array_equal(read(file), noise(0))

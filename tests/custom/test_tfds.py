@@ -53,6 +53,10 @@ class LocalTensors(LocalShades):
         return np.full((12, 12, 3), level, np.uint8)
 
 
+class LocalConfigured(LocalShades):
+    BUILDER_CONFIGS = tuple(tfds.core.BuilderConfig(name=name) for name in ("small", "other-2.0"))
+
+
 class LocalUnlabelled(LocalShades):
     def _features(self):
         return {"image": tfds.features.Image()}
@@ -72,9 +76,11 @@ def assert_shades(dataset):
         assert part.images(slice(None))[:, 0, 0, 0].tolist() == [[20, 220][label] for label in part.labels]
 
 
-@pytest.mark.parametrize("name", ["local_shades", "local_tensors"])
-def test_a_local_builder(name, capsys):
-    assert_shades(load(tfds_name=name))
+@pytest.mark.parametrize(
+    "name", ["local_shades", "local_tensors", "local_shades:1.0.0", "local_configured/other-2.0:1.*.*"]
+)
+def test_a_local_builder(name, tmp_path, capsys):
+    assert_shades(load(tfds_name=name, cache_dir=tmp_path))
     printed = capsys.readouterr()
     assert printed.out == "" and "has no labels" in printed.err
 
@@ -97,12 +103,21 @@ def test_data_prepared_as_tfrecord_is_read_without_its_builder(tmp_path):
     assert_shades(load(tfds_name="orphan", cache_dir=tmp_path / "second"))
 
 
+def test_a_version_is_found_in_the_usual_folder(tmp_path):
+    load(tfds_name="local_shades")
+    assert_shades(load(tfds_name="local_shades:1.0.0", cache_dir=tmp_path))
+    assert not (tmp_path / "local_shades").exists()
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("local_shade", "Did you mean 'local_shades'"),
         ("local_unlabelled", "ClassLabel"),
         ("someone:theirs", "community"),
+        ("someone:theirs/config:1.0.0", "community"),
+        ("local_shades:7.0.0", "7.0.0"),
+        ("local_shades:1.0", "local_shades:1.0"),
         ("not a name", "not a name"),
     ],
 )

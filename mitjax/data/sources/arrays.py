@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mitjax.data import images, mapped
+from mitjax.data import images, mapped, opening
 from mitjax.data.source import Contents, Examples
 from mitjax.data.sources.user_data import SPLIT_NAMES, SizeRange, by_split, check_classes
 from mitjax.text import shortlist
@@ -68,8 +68,8 @@ def _images(file: Path) -> np.ndarray:
         raise ValueError(f"{file.stem} has the shape {array.shape}, not (images, height, width, 3)")
     if array.dtype != np.uint8:
         raise ValueError(f"{file.stem} is {array.dtype}; scale it to 0 to 255, and save it as uint8")
-    if array.shape[1] * array.shape[2] > images.MAX_PIXELS:
-        raise ValueError(f"the images of {file.stem} are past the limit of {images.MAX_PIXELS:,} pixels")
+    if array.shape[1] * array.shape[2] > opening.MAX_PIXELS:
+        raise ValueError(f"the images of {file.stem} are past the limit of {opening.MAX_PIXELS:,} pixels")
     return array
 
 

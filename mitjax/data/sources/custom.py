@@ -12,15 +12,24 @@ NAME = "custom"
 VAL_SIZE = 5000
 
 
-def own_files(sizes: SizeRange) -> Source:
+def own_files(sizes: SizeRange, decoding_version: int) -> Source:
+    def select(root: Path) -> list[Path]:
+        files = arrays.select(root)
+        has_images = any(any(listing.images_below(folder)) for folder in listing.subfolders(root))
+        return files if files and not has_images else folders.select(root, decoding_version)
+
     def read(files: Sequence[Path]) -> Contents:
-        return (folders if files[0].is_dir() else arrays).read(files, sizes)
+        return (
+            folders.read(files, sizes, decoding_version) if files[0].is_dir() else arrays.read(files, sizes)
+        )
 
     remedy = "data.path takes a folder or archive with a folder of images for each class, or an .npz."
-    return Source(NAME, read, VAL_SIZE, _select, variant=str(tuple(sizes)), remedy=remedy)
-
-
-def _select(root: Path) -> list[Path]:
-    files = arrays.select(root)
-    has_images = any(any(listing.images_below(folder)) for folder in listing.subfolders(root))
-    return files if files and not has_images else folders.select(root)
+    return Source(
+        NAME,
+        read,
+        VAL_SIZE,
+        select,
+        variant=str(tuple(sizes)),
+        decoding_version=decoding_version,
+        remedy=remedy,
+    )

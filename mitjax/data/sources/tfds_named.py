@@ -1,6 +1,7 @@
 """The source behind `data.tfds_name`: any TFDS data set with the features `image` and `label`."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import re
@@ -15,7 +16,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 from mitjax import console
-from mitjax.data import cache, images
+from mitjax.data import cache, images, opening, survey
 from mitjax.data.builder import without_gcs
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.sources import custom
@@ -24,13 +25,15 @@ from mitjax.errors import UserError, is_disk_full
 from mitjax.text import shortlist
 
 _IMAGES_MEASURED = 1000
+# A colon before a name, as in `huggingface:mnist`. One before a number gives the version.
+_NAMESPACE = re.compile(r":(?![\d*.]*(/|$))")
 _TFRECORD_HEADER = struct.Struct("<Q4x")
 _TFRECORD_FOOTER_BYTES = 4
 
 
-def fetch(name: str, cache_dir: str | None, sizes: SizeRange) -> tuple[Source, Path]:
+def fetch(name: str, cache_dir: str | None, sizes: SizeRange, decoding_version: int) -> tuple[Source, Path]:
     """Has TFDS prepare the data set if need be. Returns a source, and the folder that it reads."""
-    if ":" in name:
+    if _NAMESPACE.search(name):
         raise UserError(
             f"data.tfds_name {name!r} is a community data set, whose code would be fetched and run. "
             "Import its builder in a config file, or save its images in class folders."
@@ -44,20 +47,22 @@ def fetch(name: str, cache_dir: str | None, sizes: SizeRange) -> tuple[Source, P
 
     def read(_: Sequence[Path]) -> Contents:
         with _explained(name):
-            return _read(builder, sizes)
+            return _read(builder, sizes, decoding_version)
 
     def select(folder: Path) -> list[Path]:
         return sorted(file for file in folder.iterdir() if file.is_file())
 
     remedy = "Delete that folder to have TFDS prepare it again, or choose another data.tfds_name."
-    source = Source(custom.NAME, read, custom.VAL_SIZE, select, variant=str(tuple(sizes)), remedy=remedy)
+    source = dataclasses.replace(
+        custom.own_files(sizes, decoding_version), read=read, select=select, remedy=remedy
+    )
     return source, Path(builder.data_dir)
 
 
 def _builder(name: str, cache_dir: str | None) -> Any:
     """Looks in TFDS's own folder too, where a user's data sets already are."""
     chosen, usual = (cache.cache_root(folder).parent for folder in (cache_dir, None))
-    top = name.partition("/")[0]
+    top = re.split("[/:]", name)[0]
     return tfds.builder(name, data_dir=usual if (usual / top).is_dir() else chosen)
 
 
@@ -71,7 +76,7 @@ def _check_features(name: str, features: Any) -> None:
         )
 
 
-def _read(builder: Any, sizes: SizeRange) -> Contents:
+def _read(builder: Any, sizes: SizeRange, decoding_version: int) -> Contents:
     features = builder.info.features
     names = by_split(builder.info.splits, lambda name: SPLIT_NAMES.get(name.lower()))
     if not names:
@@ -86,7 +91,7 @@ def _read(builder: Any, sizes: SizeRange) -> Contents:
     def picture(split: str, row: int) -> Image.Image | np.ndarray:
         image = parse(records[split](row))["image"]
         if is_encoded:
-            return images.open_image(io.BytesIO(np.asarray(image, object).item()))
+            return opening.open_image(io.BytesIO(np.asarray(image, object).item()))
         if image.dtype != np.uint8 or not images.is_image_shape(image.shape):
             raise ValueError(f"its images are {image.dtype} of the shape {image.shape}, not uint8 pixels")
         return image
@@ -101,15 +106,24 @@ def _read(builder: Any, sizes: SizeRange) -> Contents:
             labels[split] = found
     class_names = list(features["label"].names)
     check_classes(class_names, labels["train"])
+    places = [(split, row) for split in ("train", "val", "test") for row in range(len(labels.get(split, ())))]
+    with opening.quietly():
+        headers = [survey.Header.of(picture(*place)) for place in places]
     # TFDS stores its records shuffled, so the first are a fair sample.
-    sample = (picture("train", row) for row in range(min(_IMAGES_MEASURED, len(labels["train"]))))
-    size = sizes.choose(np.array([x.shape[:2] if isinstance(x, np.ndarray) else x.size for x in sample]))
+    sample = headers[: min(_IMAGES_MEASURED, len(labels["train"]))]
+    size = sizes.choose(np.array([header.size for header in sample]))
+    decoding = survey.choose_decoding(headers, decoding_version)
 
     def pixels(split: str, row: int) -> np.ndarray:
-        return images.to_pixels(picture(split, row), size)
+        return images.to_pixels(picture(split, row), size, decoding)
 
-    splits = {split: Examples(each, functools.partial(pixels, split)) for split, each in labels.items()}
-    return Contents(class_names, splits)
+    return Contents(
+        class_names,
+        {split: Examples(each, functools.partial(pixels, split)) for split, each in labels.items()},
+        decoding,
+        survey.level_warnings(headers, [f"{split} image {row}" for split, row in places], decoding),
+        is_as_at_first=survey.decodes_as_at_first(headers, size, decoding),
+    )
 
 
 def _records(builder: Any, split: str) -> Callable[[int], bytes]:

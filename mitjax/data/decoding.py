@@ -1,0 +1,55 @@
+"""The ways in which a user's image files have become pixels. A run keeps to the way that it began with."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+FIRST_VERSION = 1
+NEWEST_VERSION = 2
+FULL_WHITE = 65535
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """All that decides an image's pixels, besides the image and the size.
+
+    Version 1 is that of the first release, with its faults, so that its runs still find their data.
+
+    Attributes:
+        white_level: The level of a 16-bit image that becomes 255.
+        drafts_jpegs: Whether a large JPEG is shrunk while it is decoded, which is quicker.
+        always_rotates: Whether an EXIF rotation is applied whatever the other tags hold.
+        inverts_deep_tiffs: Whether a WhiteIsZero TIFF of over 8 bits is inverted, as it asks.
+    """
+
+    version: int = NEWEST_VERSION
+    white_level: int = FULL_WHITE
+    drafts_jpegs: bool = True
+    always_rotates: bool = True
+    inverts_deep_tiffs: bool = True
+
+    def to_json(self) -> dict[str, int]:
+        return {"version": self.version, "white_level": self.white_level}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any] | None) -> "Decoding":
+        """The first release stored none."""
+        if stored is None or stored["version"] == FIRST_VERSION:
+            return FIRST
+        if stored["version"] != NEWEST_VERSION:
+            raise ValueError(f"its images have the decoding {stored['version']!r}, of a newer mitjax")
+        if stored["white_level"] not in range(1, FULL_WHITE + 1):
+            raise ValueError(f"its images have the white level {stored['white_level']!r}")
+        return Decoding(white_level=stored["white_level"])
+
+    def for_predicting(self, has_own_images: bool) -> "Decoding":
+        """Mends the first version's faults where a model cannot have come to depend on them.
+
+        A model that was trained on a user's own TIFFs may have learnt their negatives.
+        """
+        inverts = self.inverts_deep_tiffs or not has_own_images
+        return dataclasses.replace(self, always_rotates=True, inverts_deep_tiffs=inverts)
+
+
+NEWEST = Decoding()
+FIRST = Decoding(FIRST_VERSION, drafts_jpegs=False, always_rotates=False, inverts_deep_tiffs=False)

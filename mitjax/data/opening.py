@@ -1,0 +1,94 @@
+"""Opens image files, whatever their metadata holds."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, TiffImagePlugin
+
+from mitjax.data import png
+
+MAX_PIXELS = 80_000_000
+WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
+# Not all of Pillow's: it reads some, such as EPS, by running another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+
+
+class TooLarge(ValueError):
+    def __init__(self, size: str) -> None:
+        super().__init__(f"{size} pixels, past the limit of {MAX_PIXELS:,}")
+
+
+class _JpegWithOddResolution(JpegImagePlugin.JpegImageFile):
+    """Pillow takes a file for no JPEG if the resolution in its EXIF is a short text."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+
+class _DeepWhiteIsZeroTiff(TiffImagePlugin.TiffImageFile):
+    """Pillow opens only some of these, such as the little-endian ones. `levels` inverts them all."""
+
+    def _setup(self) -> None:
+        tags, key = self.tag_v2, ExifTags.Base.PhotometricInterpretation
+        if tags.get(key) != WHITE_IS_ZERO or tags.get(ExifTags.Base.BitsPerSample, (1,))[0] <= 8:
+            raise SyntaxError("another kind of TIFF")
+        tags[key] = _BLACK_IS_ZERO
+        super()._setup()
+        tags[key] = WHITE_IS_ZERO
+
+
+def open_image(file: Path | IO[bytes]) -> ImageFile.ImageFile:
+    """Decodes no more than the header."""
+    picture = _open(file)
+    if picture.width * picture.height > MAX_PIXELS:
+        picture.close()
+        raise TooLarge(f"{picture.width:,}×{picture.height:,}")
+    return picture
+
+
+def is_undecoded(picture: Image.Image) -> bool:
+    """Whether it is still just the first frame of an open file, so that `reopen` gives the same image."""
+    return (
+        isinstance(picture, ImageFile.ImageFile)
+        and bool(picture.tile and picture.fp)
+        and not picture.decoderconfig
+        and picture.tell() == 0
+    )
+
+
+def reopen(picture: Image.Image) -> ImageFile.ImageFile:
+    """A copy whose decoding can be changed without touching an image that belongs to the caller."""
+    assert isinstance(picture, ImageFile.ImageFile) and picture.fp
+    picture.fp.seek(0)
+    return _open(io.BytesIO(picture.fp.read()))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Pillow warns of odd metadata, and of sizes that we refuse anyway, without naming the file."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+def _open(file: Path | IO[bytes]) -> ImageFile.ImageFile:
+    with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
+        stream.seek(0)
+        if stream.read(len(png.SIGNATURE)) == png.SIGNATURE:
+            file = io.BytesIO(png.without_bulk(png.SIGNATURE + stream.read()))
+    Image.init()
+    try:
+        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except Image.DecompressionBombError as error:
+        raise TooLarge("far too many") from error
+    except Image.UnidentifiedImageError as error:
+        for kind in (_JpegWithOddResolution, _DeepWhiteIsZeroTiff):
+            if not isinstance(file, Path):
+                file.seek(0)
+            with contextlib.suppress(SyntaxError):  # Pillow's way to say "not my format".
+                return kind(file)
+        raise ValueError("empty, damaged, or not JPEG, PNG or another supported format") from error

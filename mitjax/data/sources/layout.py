@@ -1,0 +1,203 @@
+"""Tells which of a user's folders are splits and which are classes, and refuses where it cannot tell."""
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mitjax.data import listing
+from mitjax.data.sources.user_data import SPLIT_NAMES, by_split
+from mitjax.text import shortlist
+
+_MAX_WRAPPERS = 8
+# The names of folders that only hold things, and so are no classes.
+_CONTAINERS = ("images", "image", "imgs", "img", "data", "dataset", "set")
+_NO_LABEL = ("unknown", "unlabelled", "unlabeled", "all")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPLIT_WORD = re.compile(f"({'|'.join(SPLIT_NAMES)})(?:{'|'.join(_CONTAINERS)})?")
+_IF_CLASSES = "If they are classes, move them all into a folder named train"
+
+
+class Layout(NamedTuple):
+    """`splits` gives each split's folder of class folders."""
+
+    root: Path
+    splits: dict[str, Path]
+    warnings: Sequence[str] = ()
+
+
+def find(root: Path, *, as_at_first: bool = False) -> Layout:
+    """`as_at_first` is for the first release's runs, which knew splits only by a bare name such as `val`."""
+    root = _unwrapped(root)
+    folders = listing.subfolders(root)
+    bare = list(filter(_has_bare_name, folders))
+    if as_at_first:
+        return (
+            _with_splits(root, bare, folders)
+            if _are_plainly_splits(bare, folders)
+            else Layout(root, {"train": root})
+        )
+    named = [each for each in folders if each in bare or _is_named_split(each)]
+    if _are_plainly_splits(bare, folders) or _are_splits(named, folders):
+        return _with_splits(root, named, folders)
+    return Layout(root, {"train": root}, _check_are_classes(folders))
+
+
+def split_of(name: str) -> str | None:
+    """The one split that a word of the name stands for, as in `seg_train`, `TestSet` or `valid2017`."""
+    words = [word.lower() for word in (name, *_WORD.findall(name))]
+    splits = {SPLIT_NAMES[match[1]] for word in words if (match := _SPLIT_WORD.fullmatch(word))}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def name_several_splits(names: Iterable[str]) -> bool:
+    """Whether the names stand for training and for another split."""
+    return {"train"} < {split for name in names if (split := split_of(name))}
+
+
+def _unwrapped(root: Path) -> Path:
+    """An archive usually wraps all it holds in one folder."""
+    root = root.absolute()
+    for _ in range(_MAX_WRAPPERS):
+        folders = listing.subfolders(root)
+        if len(folders) != 1 or not (inner := listing.subfolders(folders[0])):
+            break
+        # A lone `train` is a split, unless it holds the splits.
+        if _has_bare_name(folders[0]) and not _are_splits_of_classes(inner):
+            break
+        root = folders[0]
+    return root
+
+
+def _are_plainly_splits(bare: list[Path], folders: list[Path]) -> bool:
+    """`train` may also be a class of vehicles. It is a split where it holds folders in place of images."""
+    if bare == folders:
+        return len(bare) > 1 or any(map(listing.subfolders, bare))
+    return any(listing.subfolders(each) and not listing.images_in(each) for each in bare)
+
+
+def _are_splits(named: list[Path], folders: list[Path]) -> bool:
+    """`test tube` may be a class of glassware, so a word in one name is not enough."""
+    return (
+        (named == folders and name_several_splits(each.name for each in named))
+        or {split_of(each.name) for each in named if _has_bare_name(each)} == {"train", "val", "test"}
+        or any(_holds_classes(each) for each in named if split_of(each.name) == "train")
+    )
+
+
+def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
+    training = [each for each in named if split_of(each.name) == "train"]
+    train = _class_parent(_one_for_each_split(training or named)["train"])
+    if _are_splits_of_classes(inner := listing.subfolders(train)):
+        raise ValueError(
+            f"{train.name} holds the further splits {_listed(inner)}; put the splits side by side"
+        )
+    classes = [listing.plain_name(each) for each in listing.subfolders(train)]
+    parents = {each: train if each in training else _class_parent(each, classes) for each in named}
+    unlabelled = [each for each in named if each not in training and not _filled_subfolders(parents[each])]
+    chosen = _one_for_each_split([each for each in named if each not in unlabelled])
+
+    known = [*chosen.values(), *unlabelled]
+    strangers = [each for each in folders if each not in known and _has_images(each)]
+    if strangers and len(known) == 1:
+        raise ValueError(
+            f"{known[0].name} looks like a split, and {_listed(strangers)} beside it like a class. "
+            f"Name the splits train, val and test, and move anything else away. {_IF_CLASSES}"
+        )
+    reasons = {
+        "without a folder for each class, a split is unlabelled": unlabelled,
+        "beside train, only val and test are read": strangers,
+    }
+    warnings = [f"Ignoring {_listed(ignored)}: {reason}." for reason, ignored in reasons.items() if ignored]
+    return Layout(root, {split: parents[folder] for split, folder in chosen.items()}, warnings)
+
+
+def _one_for_each_split(folders: list[Path]) -> dict[str, Path]:
+    """A bare name wins, so that `train_extra` does not compete with `train`."""
+    taken = {split_of(each.name) for each in folders if _has_bare_name(each)}
+    rivals = {each.name: each for each in folders if _has_bare_name(each) or split_of(each.name) not in taken}
+    return {split: rivals[name] for split, name in by_split(rivals, split_of).items()}
+
+
+def _check_are_classes(folders: list[Path]) -> list[str]:
+    """Refuses folders that may be splits under other names. Warns of those that merely could be."""
+    for folder in folders:
+        if _are_splits_of_classes(inner := list(filter(_is_named_split, listing.subfolders(folder)))):
+            raise ValueError(
+                f"its folder {folder.name} holds the splits {_listed(inner)}, and so is no class; "
+                "point data.path at that folder"
+            )
+    nested = {folder: _nested_names(folder) for folder in folders}
+    # Splits show by holding the same folders: those of the classes. In cat/train and dog/train they do not.
+    groups = {folder: names for folder, names in nested.items() if not all(map(split_of, names))}
+    counts = collections.Counter(name for names in groups.values() for name in names)
+    shared = {name for name, count in counts.items() if count > 1}
+    alike = [folder for folder, names in groups.items() if names & shared]
+    if len(shared) > 1 or (shared in groups.values() and any(len(groups[each]) > 1 for each in alike)):
+        raise ValueError(
+            f"its folders {_listed(alike)} hold the same folders ({shortlist(sorted(shared), 4)}), so they "
+            f"may be splits or classes. If they are splits, name them train, val and test. {_IF_CLASSES}"
+        )
+    if merged := [folder for folder, names in nested.items() if len(names) > 1]:
+        return [
+            f"Reading each of {_listed(merged)} as one class, with all of its folders "
+            f"({shortlist(sorted(nested[merged[0]]), 4)}). Splits are read only as SPLIT/CLASS/IMAGE, where "
+            "SPLIT is train, val or test."
+        ]
+    return []
+
+
+def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
+    """Looks through doubled folders, such as `train/train` or `train/images`, but not through a class."""
+    split = split_of(folder.name)
+    for _ in range(_MAX_WRAPPERS):
+        inner = _filled_subfolders(folder)
+        if len(inner) != 1 or (name := listing.plain_name(inner[0])) in classes:
+            break
+        is_double = inner[0].name == folder.name or (split is not None and split_of(name) == split)
+        if not is_double and name.lower() not in (*_CONTAINERS, *_NO_LABEL):
+            break
+        folder = inner[0]
+    return folder
+
+
+def _nested_names(folder: Path) -> set[str]:
+    """The names of its folders with images, or none if most of its images lie beside those folders."""
+    parent = _class_parent(folder)
+    inner = _filled_subfolders(parent)
+    loose = len(listing.images_in(parent)) if inner else 0
+    if loose and 2 * loose >= len(list(listing.images_below(parent))):
+        return set()
+    return {listing.plain_name(each).lower() for each in inner}
+
+
+def _holds_classes(folder: Path) -> bool:
+    return len(_nested_names(folder)) > 1
+
+
+def _are_splits_of_classes(folders: list[Path]) -> bool:
+    return name_several_splits(each.name for each in folders) and all(
+        _is_named_split(each) and (split_of(each.name) != "train" or _holds_classes(each))
+        for each in filter(_has_images, folders)
+    )
+
+
+def _filled_subfolders(folder: Path) -> list[Path]:
+    return list(filter(_has_images, listing.subfolders(folder)))
+
+
+def _has_bare_name(folder: Path) -> bool:
+    return folder.name.lower() in SPLIT_NAMES
+
+
+def _is_named_split(folder: Path) -> bool:
+    return split_of(folder.name) is not None and _has_images(folder)
+
+
+def _has_images(folder: Path) -> bool:
+    return any(listing.images_below(folder))
+
+
+def _listed(folders: list[Path]) -> str:
+    return shortlist([folder.name for folder in folders], 4)

@@ -61,7 +61,7 @@ def read(
 
 
 def _drafted(jpeg: Image.Image, size: int) -> Image.Image:
-    least = survey.DRAFT_MARGIN * size
+    least = survey.least_draft_side(size)
     # The draft's sides are rounded up. The box is the part of it that the whole image covers.
     _, box = jpeg.draft(None, (least, least)) or (None, None)
     square = jpeg.convert("RGB").resize((size, size), Image.Resampling.BICUBIC, box)

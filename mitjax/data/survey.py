@@ -1,5 +1,6 @@
 """What must be known of all of a user's images before any is decoded for training."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from mitjax.data import levels, orientation
 from mitjax.data.decoding import FIRST, FIRST_VERSION, FULL_WHITE, Decoding
 from mitjax.text import shortlist
 
-# A JPEG can be shrunk by 2, 4 or 8 as it is decoded. Stopping at twice the final size keeps it as sharp.
-DRAFT_MARGIN = 2
+# A JPEG can be shrunk by 2, 4 or 8 as it is decoded. Stopping at this multiple of the final size keeps a
+# photo within about one grey level, on average, of the fully decoded one.
+_DRAFT_MARGIN = 1.5
 # Of 256. An image with no more than these has lost most of its detail.
 _FEWEST_LEVELS = 16
 
@@ -36,8 +38,12 @@ def is_jpeg(picture: Image.Image) -> bool:
     return picture.format in ("JPEG", "MPO")  # Phones save the second kind, with a depth map or a preview.
 
 
+def least_draft_side(size: int) -> int:
+    return math.ceil(_DRAFT_MARGIN * size)
+
+
 def is_worth_a_draft(sides: tuple[int, int], size: int) -> bool:
-    return min(sides) >= 2 * DRAFT_MARGIN * size
+    return min(sides) >= 2 * least_draft_side(size)
 
 
 def choose_decoding(headers: Sequence[Header], version: int) -> Decoding:

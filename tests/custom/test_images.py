@@ -145,7 +145,7 @@ def test_only_large_jpegs_are_drafted_and_the_callers_image_is_left_alone(tmp_pa
     with Image.open(file) as picture:
         np.testing.assert_array_equal(images.to_pixels(picture, 8), read(file))
         assert np.asarray(picture).shape == (64, 96, 3)
-        np.testing.assert_array_equal(read(file, 17), picture.resize((17, 17)))
+        np.testing.assert_array_equal(read(file, 22), picture.resize((22, 22)))
         np.testing.assert_array_equal(read(file, 8, FIRST), picture.resize((8, 8)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mitjax import console
 from mitjax.commands.common import exit_status, make_parser
-from mitjax.data import images, listing
+from mitjax.data import images, listing, survey
 from mitjax.errors import UserError
 from mitjax.runs.folder import RunFolder
 from mitjax.text import one_line, printable
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _predict(arguments: argparse.Namespace) -> None:
     RunFolder(arguments.run).read_results()
     files = [file for name in arguments.inputs for file in _find_images(name)]
-    images.measure(files)
+    headers = images.measure(files)
     # JAX loads only now, so that mistakes are answered quickly.
     from mitjax.runs.trained import BATCH_SIZES, open_run
 
@@ -39,13 +39,13 @@ def _predict(arguments: argparse.Namespace) -> None:
     with console.progress_bar(total=len(files), unit=" images", leave=False, delay=2) as bar:
         for start in range(0, len(files), batch_size):
             part = slice(start, start + batch_size)
-            probabilities = run(images.read(files, part, run.image_size))
+            probabilities = run(images.read(files, part, run.image_size, decoding=run.decoding))
             rows += [
                 {"file": str(file), "label": run.class_names[p.argmax()], "confidence": float(p.max())}
                 for file, p in zip(files[part], probabilities, strict=True)
             ]
             bar.update(len(probabilities))
-    for warning in run.warnings:
+    for warning in (*run.warnings, *survey.level_warnings(headers, files, run.decoding)):
         console.warn(warning)
     print(json.dumps(rows, indent=2) if arguments.json else _table(rows))
 

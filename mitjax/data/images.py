@@ -60,6 +60,26 @@ def read(
     return pixels
 
 
+def read_any(
+    given: Sequence[Path | Image.Image | np.ndarray], size: int, decoding: Decoding
+) -> tuple[list[np.ndarray], list[str]]:
+    """The pixels of files, PIL images and arrays in any mixture, and the warnings about their levels."""
+    files = [each for each in given if isinstance(each, Path)]
+    file_headers, file_pixels = iter(measure(files)), iter(read(files, slice(None), size, decoding=decoding))
+    headers, pixels = [], []
+    for each in given:
+        if isinstance(each, Path):
+            headers.append(next(file_headers))
+            pixels.append(next(file_pixels))
+        else:
+            headers.append(survey.Header.of(each))
+            pixels.append(to_pixels(each, size, decoding))
+    names = [
+        each if isinstance(each, Path) else getattr(each, "filename", "") or "an image" for each in given
+    ]
+    return pixels, survey.level_warnings(headers, names, decoding)
+
+
 def _drafted(jpeg: Image.Image, size: int) -> Image.Image:
     least = survey.least_draft_side(size)
     # The draft's sides are rounded up. The box is the part of it that the whole image covers.

@@ -13,6 +13,7 @@ from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.runs.folder import RunFolder
 
+DEFAULT_PARENT = "runs"
 # They say where or how a run was made, and not what it is. Weights and code count by `model.fingerprint`.
 INCIDENTAL_KEYS = frozenset(
     {"format_version", "checkpoint_every_steps"}
@@ -44,6 +45,7 @@ def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
         "fingerprint": dataset.fingerprint,
         "image_shape": list(dataset.image_shape),
         "class_names": list(dataset.class_names),
+        "decoding": dataset.decoding.to_json(),
     }
     return config.to_dict() | {"data_summary": summary}
 
@@ -54,7 +56,7 @@ def default_workdir(description: Mapping[str, Any]) -> str:
     changed = {key: value for key, value in values.items() if value != defaults.get(key)}
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     name = "-".join(values[key] for key in ("data.name", "model.name", "method.name"))
-    return "runs/" + re.sub(r"[^\w.-]", "_", f"{name}-seed{values['seed']}-{digest}")
+    return f"{DEFAULT_PARENT}/" + re.sub(r"[^\w.-]", "_", f"{name}-seed{values['seed']}-{digest}")
 
 
 def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complete: bool = True) -> bool:
@@ -67,13 +69,17 @@ def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complet
 
 
 def check_same_run(folder: RunFolder, description: Mapping[str, Any], *, is_complete: bool = True) -> None:
-    """Refuses a folder that holds another run. Unless `is_complete`, a key that is None matches anything."""
-    stored, wanted = identity(folder.read_config()), identity(description)
-    differences = [
-        f"  {_TITLES.get(key, key)}: {stored.get(key)} there, {value} here"
-        for key, value in wanted.items()
-        if stored.get(key) != value and (is_complete or value is not None)
-    ]
-    if differences:
+    """Refuses a folder that holds another run."""
+    if lines := differences(folder.read_config(), description, is_complete=is_complete):
         remedy = "Give another --workdir, or repeat that run's own settings and data to resume it."
-        raise UserError("\n".join([f"{folder} holds a different run:", *differences, remedy]))
+        raise UserError("\n".join([f"{folder} holds a different run:", *lines, remedy]))
+
+
+def differences(stored: Mapping[str, Any], description: Mapping[str, Any], *, is_complete: bool) -> list[str]:
+    """A line for each. Unless `is_complete`, a key that is None matches anything."""
+    there, here = identity(stored), identity(description)
+    return [
+        f"  {_TITLES.get(key, key)}: {there.get(key)} there, {value} here"
+        for key, value in here.items()
+        if there.get(key) != value and (is_complete or value is not None)
+    ]

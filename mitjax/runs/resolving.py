@@ -5,9 +5,9 @@ from typing import Any
 
 from ml_collections import ConfigDict, FrozenConfigDict
 
-from mitjax.data.loading import load_dataset
 from mitjax.runs.checking import checked
-from mitjax.runs.derived import derive_from_data, derive_from_model
+from mitjax.runs.decodings import StoredRuns, load_data
+from mitjax.runs.derived import derive_from_model
 from mitjax.runs.experiment import Experiment, library_versions
 from mitjax.runs.folder import CHECKPOINTS, RunFolder
 from mitjax.runs.identity import default_workdir, describe, identity, inspect_folder
@@ -17,7 +17,12 @@ from mitjax.training.devices import Devices
 from mitjax.training.trainer import check_batch_fills_devices
 
 
-def resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: Devices) -> Experiment:
+def resolve(
+    given: ConfigDict,
+    workdir: str | os.PathLike[str] | None,
+    devices: Devices,
+    sweep_runs: StoredRuns | None = None,
+) -> Experiment:
     """Prepares the data on the way, since some keys and the run's identity follow from it."""
     config = hosts.together(checked, given)
     named_folder = hosts.together(lambda: None if workdir is None else RunFolder(workdir))
@@ -25,8 +30,7 @@ def resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: 
     hosts.together(derive_from_model, config, hosts.on_leader(_resumed_config, named_folder))
     _refuse_early(config, named_folder, devices)
 
-    dataset = hosts.together(lambda: load_dataset(config.data, pretrained=bool(config.model.pretrained)))
-    hosts.together(derive_from_data, config, dataset)
+    config, dataset = load_data(config, named_folder, sweep_runs or {})
     hosts.require_same(identity(describe(config, dataset)))
 
     # The folder's name comes before the dtype, so that a run finds its folder on other hardware too.

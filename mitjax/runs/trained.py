@@ -19,6 +19,8 @@ from mitjax.calibration.grid import grid_warnings
 from mitjax.config.defaults import default_config, flatten, with_defaults
 from mitjax.data import images
 from mitjax.data.augmentation import Preprocessing
+from mitjax.data.decoding import Decoding
+from mitjax.data.sources import custom
 from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.models.catalogue import NETWORKS
@@ -41,6 +43,7 @@ class Run:
         results: The content of results.json.
         class_names: The class of each column of the probabilities.
         image_size: The side to which images are resized.
+        decoding: How image files become pixels: as they did in training.
         temperature: What divides the logits; None if the run had no validation images.
         warnings: The run's reasons to doubt its confidences.
     """
@@ -52,6 +55,8 @@ class Run:
             self._config, self._steps = _as_config(stored), int(results["steps"])
             self.class_names = [str(name) for name in stored["data_summary"]["class_names"]]
             self.image_size = int(stored["data_summary"]["image_shape"][0])
+            decoding = Decoding.from_json(stored["data_summary"].get("decoding"))
+            self.decoding = decoding.for_predicting(has_own_images=self._config.data.name == custom.NAME)
             self.temperature = _temperature(results)
             self.warnings = _warnings_for_predictions(results)
         except (KeyError, IndexError, TypeError, ValueError) as error:
@@ -82,13 +87,13 @@ class Run:
         return np.concatenate(logits)
 
     def _pixels(self, pictures: list[Any]) -> list[np.ndarray]:
-        is_file = [isinstance(picture, str | os.PathLike) for picture in pictures]
-        files = list(map(user_path, itertools.compress(pictures, is_file)))
-        decoded = iter(images.read(files, slice(None), self.image_size) if files else ())
-        return [
-            next(decoded) if from_file else images.to_pixels(_checked(picture), self.image_size)
-            for picture, from_file in zip(pictures, is_file, strict=True)
+        given = [
+            user_path(each) if isinstance(each, str | os.PathLike) else _checked(each) for each in pictures
         ]
+        pixels, problems = images.read_any(given, self.image_size, self.decoding)
+        for problem in problems:
+            warnings.warn(problem, stacklevel=3)
+        return pixels
 
     @functools.cached_property
     def _classify(self) -> Callable[[np.ndarray], jax.Array]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mitjax import console
 from mitjax.commands.common import exit_status, make_parser
-from mitjax.data import images, listing, survey
+from mitjax.data import images, levels, listing
 from mitjax.errors import UserError
 from mitjax.runs.folder import RunFolder
 from mitjax.text import one_line, printable
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _predict(arguments: argparse.Namespace) -> None:
     RunFolder(arguments.run).read_results()
     files = [file for name in arguments.inputs for file in _find_images(name)]
-    headers = images.measure(files)
+    ranges = [header.level_range for header in images.measure(files)]
     # JAX loads only now, so that mistakes are answered quickly.
     from mitjax.runs.trained import BATCH_SIZES, open_run
 
@@ -45,7 +45,7 @@ def _predict(arguments: argparse.Namespace) -> None:
                 for file, p in zip(files[part], probabilities, strict=True)
             ]
             bar.update(len(probabilities))
-    for warning in (*run.warnings, *survey.level_warnings(headers, files, run.decoding)):
+    for warning in (*run.warnings, *levels.range_warnings(ranges, files, run.decoding)):
         console.warn(warning)
     print(json.dumps(rows, indent=2) if arguments.json else _table(rows))
 

@@ -56,7 +56,7 @@ def _sweep(argv: Sequence[str] | None) -> None:
     outcomes = (
         [sweep.inspect(cell) for cell in grid]
         if arguments.dry_run
-        else sweep.run_all(grid, arguments.workdir, process.take_over())
+        else sweep.run_all(grid, process.take_over())
     )
     counts = collections.Counter(outcome.state for outcome in outcomes)
     if arguments.json:

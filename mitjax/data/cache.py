@@ -56,11 +56,8 @@ def prepare(source: Source, path: str | None, cache_dir: str | None) -> prepared
 
 
 def _adopt(source: Source, contents: Contents, target: Path) -> prepared.Prepared | None:
-    """Takes over an intact preparation that has no seal yet, such as one of the first release."""
-    if integrity.seal_file(target, source.decoding_version).exists():
-        return None
+    """Takes over an intact preparation that has no good seal, such as one of the first release."""
     if found := integrity.load_unsealed(target, contents):
-        prepared.write_names(contents, target)  # The fingerprint does not cover them.
         # Another user's folder is still good. It just gets the slower check at every start.
         with contextlib.suppress(OSError):
             integrity.seal(target, contents, source.decoding_version)
@@ -69,7 +66,7 @@ def _adopt(source: Source, contents: Contents, target: Path) -> prepared.Prepare
 
 def _write(source: Source, contents: Contents, target: Path) -> prepared.Prepared:
     if target.exists():
-        console.warn(f"The prepared data in {target} is damaged, so it is made again.")
+        console.warn(f"The prepared data in {target} is damaged or was misread, so it is made again.")
         shutil.rmtree(target)
     with atomically(target) as partial:
         partial.mkdir()

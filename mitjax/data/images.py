@@ -65,19 +65,11 @@ def read_any(
 ) -> tuple[list[np.ndarray], list[str]]:
     """The pixels of files, PIL images and arrays in any mixture, and the warnings about their levels."""
     files = [each for each in given if isinstance(each, Path)]
-    file_headers, file_pixels = iter(measure(files)), iter(read(files, slice(None), size, decoding=decoding))
-    headers, pixels = [], []
-    for each in given:
-        if isinstance(each, Path):
-            headers.append(next(file_headers))
-            pixels.append(next(file_pixels))
-        else:
-            headers.append(survey.Header.of(each))
-            pixels.append(to_pixels(each, size, decoding))
-    names = [
-        each if isinstance(each, Path) else getattr(each, "filename", "") or "an image" for each in given
-    ]
-    return pixels, survey.level_warnings(headers, names, decoding)
+    pictures = [each for each in given if isinstance(each, Image.Image)]
+    ranges = [*(header.level_range for header in measure(files)), *map(levels.level_range, pictures)]
+    decoded = iter(read(files, slice(None), size, decoding=decoding))
+    pixels = [next(decoded) if isinstance(each, Path) else to_pixels(each, size, decoding) for each in given]
+    return pixels, levels.range_warnings(ranges, files + ["an image"] * len(pictures), decoding)
 
 
 def _drafted(jpeg: Image.Image, size: int) -> Image.Image:
@@ -108,7 +100,7 @@ def _open_each(
             return error.with_traceback(None)  # The traceback would keep the pixels alive.
 
     outcomes: list[T | Exception] = []
-    with opening.quietly(), concurrent.futures.ThreadPoolExecutor(_THREADS, "decode") as threads:
+    with opening.leniently(), concurrent.futures.ThreadPoolExecutor(_THREADS, "decode") as threads:
         for start in range(0, len(files), _FILES_AT_ONCE):
             outcomes += threads.map(attempt, files[start : start + _FILES_AT_ONCE])
     faults = {file: each for file, each in zip(files, outcomes, strict=True) if isinstance(each, Exception)}
@@ -121,7 +113,7 @@ def _all_faults(files: Sequence[Path]) -> dict[Path, Exception]:
 
 def _refusal(faults: Mapping[Path, Exception], root: Path | None) -> UserError:
     lines = [
-        one_line(f"  {file.relative_to(root) if root else file}: {getattr(error, 'strerror', None) or error}")
+        one_line(f"  {file.relative_to(root) if root else file}: {opening.reason(error)}")
         for file, error in list(faults.items())[:_MAX_LISTED]
     ]
     if len(faults) > _MAX_LISTED:

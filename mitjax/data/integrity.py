@@ -16,15 +16,11 @@ import numpy as np
 
 from mitjax.data import prepared
 from mitjax.data.decoding import Decoding
-from mitjax.data.source import Contents
+from mitjax.data.source import Contents, Examples
 from mitjax.files import write_atomically
 
 FORMAT_VERSION = 1
 _BLOCK_BYTES = 1 << 20
-
-
-def seal_file(folder: Path, decoding_version: int) -> Path:
-    return folder / f"seal-{decoding_version}.json"
 
 
 def seal(folder: Path, contents: Contents, decoding_version: int) -> None:
@@ -34,27 +30,27 @@ def seal(folder: Path, contents: Contents, decoding_version: int) -> None:
         "warnings": list(contents.warnings),
     }
     record = facts | {"crc32": _checksum(folder, facts)}
-    write_atomically(seal_file(folder, decoding_version), json.dumps(record, indent=2).encode())
+    write_atomically(_seal_file(folder, decoding_version), json.dumps(record, indent=2).encode())
 
 
 def load_sealed(folder: Path, decoding_version: int) -> prepared.Prepared | None:
     """None unless the folder is just as it was when it was sealed."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        facts = json.loads(seal_file(folder, decoding_version).read_bytes())
+        facts = json.loads(_seal_file(folder, decoding_version).read_bytes())
         if facts.pop("crc32") == _checksum(folder, facts):
             return prepared.load(folder, Decoding.from_json(facts["decoding"]), facts["warnings"])
     return None
 
 
 def load_unsealed(folder: Path, contents: Contents) -> prepared.Prepared | None:
-    """None unless it has the classes and labels of `contents`, and the pixels of its own fingerprint."""
+    """None unless it has the classes, labels and names of `contents`, and the pixels of its own fingerprint."""
     # NumPy reports a damaged header with many types, down to those of Python's tokenizer.
     with contextlib.suppress(Exception):
         data = prepared.load(folder, contents.decoding, contents.warnings)
         is_intact = (
             data.class_names == list(contents.class_names)
             and data.labels.keys() == contents.splits.keys()
-            and all(_is_intact(data, split, each.labels) for split, each in contents.splits.items())
+            and all(_is_intact(data, split, each) for split, each in contents.splits.items())
             and data.fingerprint == prepared.fingerprint(data.class_names, data.images, data.labels)
         )
         if is_intact:
@@ -62,10 +58,15 @@ def load_unsealed(folder: Path, contents: Contents) -> prepared.Prepared | None:
     return None
 
 
-def _is_intact(data: prepared.Prepared, split: str, labels: np.ndarray) -> bool:
+def _seal_file(folder: Path, decoding_version: int) -> Path:
+    return folder / f"seal-{decoding_version}.json"
+
+
+def _is_intact(data: prepared.Prepared, split: str, examples: Examples) -> bool:
     return (
         data.images[split].dtype == np.uint8
-        and np.array_equal(data.labels[split], labels)
+        and np.array_equal(data.labels[split], examples.labels)
+        and data.file_names(split) == list(examples.names)
         and np.array_equal(data.digests(split), prepared.digests(data.images[split]))
     )
 

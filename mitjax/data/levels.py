@@ -1,15 +1,22 @@
 """Brings deep images, which have more than 8 bits to a channel, to 8 bits."""
 
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from mitjax.data import opening
 from mitjax.data.decoding import FULL_WHITE, Decoding
+from mitjax.text import shortlist
+
+# The darkest and the brightest level.
+Range = tuple[int, int]
 
 # Sensors of 8, 10, 12 and 14 bits often save their levels unscaled, in files of 16.
 _WHITE_LEVELS = (255, 1023, 4095, 16383, FULL_WHITE)
+# Of 256. An image with no more than these has lost most of its detail.
+_FEWEST_LEVELS = 16
 # Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.
 _OPPOSITE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _GREY_WITH_ALPHA = "LA;16B"
@@ -20,8 +27,8 @@ def white_level_for(brightest: int) -> int:
     return next(level for level in _WHITE_LEVELS if brightest <= level or level == FULL_WHITE)
 
 
-def level_range(picture: Image.Image) -> tuple[int, int] | None:
-    """The darkest and the brightest level of an image of 16 or 32 bits. Any other is not decoded."""
+def level_range(picture: Image.Image) -> Range | None:
+    """None, without decoding it, unless the image has 16 or 32 bits."""
     if _has_deep_colour(picture):
         levels = _colour_levels(picture)
     elif picture.mode.startswith("I"):
@@ -29,6 +36,26 @@ def level_range(picture: Image.Image) -> tuple[int, int] | None:
     else:
         return None
     return int(levels.min()), int(levels.max())
+
+
+def range_warnings(ranges: Sequence[Range | None], names: Sequence[object], decoding: Decoding) -> list[str]:
+    """Names the 16-bit images that lose their detail at the decoding's white level."""
+    white = decoding.white_level
+    deep = [(name, *each) for name, each in zip(names, ranges, strict=True) if each]
+    problems = {
+        f"use almost none of the levels 0 to {white:,}, so they become nearly black or flat": [
+            name for name, low, high in deep if 0 < high - low < (white + 1) * _FEWEST_LEVELS / 256
+        ],
+        f"have levels above {white:,}, the white of the training images, so those parts become white": [
+            name for name, _, high in deep if high > white
+        ],
+    }
+    return [
+        f"{len(found):,} of the 16-bit images {problem}: {shortlist(found, 3)}. "
+        "Scale them to that range, or save them with 8 bits."
+        for problem, found in problems.items()
+        if found
+    ]
 
 
 def is_inverted(picture: Image.Image) -> bool:

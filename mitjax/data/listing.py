@@ -51,7 +51,7 @@ def _is_image(path: Path) -> bool:
         return False
     # Downloads often come without a suffix.
     try:
-        with opening.quietly(), opening.open_image(path):
+        with opening.leniently(), opening.open_image(path):
             return True
     except Exception:  # Pillow reports what is no image with many types.
         return False

@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mitjax import console
+from mitjax.config.defaults import OWN_DATA
 from mitjax.data import cache, images, splits
 from mitjax.data.catalogue import SOURCES
 from mitjax.data.decoding import NEWEST_VERSION
@@ -32,7 +33,7 @@ def load_dataset(
     `pretrained` guides the size of a user's own images, unless `data.image_size` gives it. `decoding_version`
     is for a run that began with an earlier decoding of a user's own images.
     """
-    if data.name == custom.NAME:
+    if data.name == OWN_DATA:
         sizes = _SIZES_PRETRAINED if pretrained else _SIZES_FROM_SCRATCH
         sizes = SizeRange(data.image_size, data.image_size) if data.image_size else sizes
         return _load_own(data, sizes, decoding_version)

@@ -2,19 +2,21 @@
 
 import contextlib
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, TiffImagePlugin
-
-from mitjax.data import png
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
 MAX_PIXELS = 80_000_000
 WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
 # Not all of Pillow's: it reads some, such as EPS, by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+# As much memory as the largest image takes.
+_MAX_METADATA_BYTES = 256 << 20
+_SETTINGS_LOCK = threading.RLock()
 
 
 class TooLarge(ValueError):
@@ -68,18 +70,28 @@ def reopen(picture: Image.Image) -> ImageFile.ImageFile:
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Pillow warns of odd metadata, and of sizes that we refuse anyway, without naming the file."""
-    with warnings.catch_warnings():
+def leniently() -> Iterator[None]:
+    """Lifts Pillow's limit of 1 MB on a PNG's metadata, and drops its warnings, which name no file.
+
+    Both are settings of the whole process, so one thread at a time changes them, and puts them back.
+    """
+    with _SETTINGS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        yield
+        limits = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+        PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_METADATA_BYTES
+        try:
+            yield
+        finally:
+            PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY = limits
+
+
+def reason(error: Exception) -> str:
+    if "MAX_TEXT" in str(error):
+        return f"its metadata is past the limit of {_MAX_METADATA_BYTES >> 20} MB"
+    return getattr(error, "strerror", None) or str(error)
 
 
 def _open(file: Path | IO[bytes]) -> ImageFile.ImageFile:
-    with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
-        stream.seek(0)
-        if stream.read(len(png.SIGNATURE)) == png.SIGNATURE:
-            file = io.BytesIO(png.without_bulk(png.SIGNATURE + stream.read()))
     Image.init()
     try:
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])

@@ -15,7 +15,6 @@ from mitjax.data import mapped
 from mitjax.data.decoding import NEWEST, Decoding
 from mitjax.data.source import Contents
 from mitjax.errors import UserError
-from mitjax.files import write_atomically
 
 FORMAT_VERSION = 1
 _MANIFEST = "prepared.json"
@@ -55,7 +54,7 @@ def write(name: str, contents: Contents, folder: Path) -> None:
         bar.reset()
         for split in contents.splits:
             _decode(records[split], folder, split, bar.update)
-    write_names(contents, folder)
+            (folder / f"{split}_names.json").write_text(json.dumps(list(contents.splits[split].names)))
     manifest = {
         "format_version": FORMAT_VERSION,
         "class_names": list(contents.class_names),
@@ -63,14 +62,6 @@ def write(name: str, contents: Contents, folder: Path) -> None:
         "fingerprint": fingerprint(contents.class_names, *_arrays(folder, list(contents.splits))),
     }
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
-
-
-def write_names(contents: Contents, folder: Path) -> None:
-    """Leaves alone a file that is already right."""
-    for split, examples in contents.splits.items():
-        file, names = folder / f"{split}_names.json", json.dumps(list(examples.names)).encode()
-        if not file.is_file() or file.read_bytes() != names:
-            write_atomically(file, names)
 
 
 def load(folder: Path, decoding: Decoding, warnings: Sequence[str]) -> Prepared:

@@ -9,13 +9,10 @@ from PIL import Image
 
 from mitjax.data import levels, orientation
 from mitjax.data.decoding import FIRST, FIRST_VERSION, FULL_WHITE, Decoding
-from mitjax.text import shortlist
 
 # A JPEG can be shrunk by 2, 4 or 8 as it is decoded. Stopping at this multiple of the final size keeps a
 # photo within about one grey level, on average, of the fully decoded one.
 _DRAFT_MARGIN = 1.5
-# Of 256. An image with no more than these has lost most of its detail.
-_FEWEST_LEVELS = 16
 
 
 class Header(NamedTuple):
@@ -24,7 +21,7 @@ class Header(NamedTuple):
     size: tuple[int, int]
     is_jpeg: bool
     is_turned_or_inverted: bool
-    level_range: tuple[int, int] | None
+    level_range: levels.Range | None
 
     @classmethod
     def of(cls, image: Image.Image | np.ndarray) -> "Header":
@@ -63,25 +60,3 @@ def decodes_as_at_first(headers: Sequence[Header], size: int, decoding: Decoding
             for each in headers
         )
     )
-
-
-def level_warnings(headers: Sequence[Header], names: Sequence[object], decoding: Decoding) -> list[str]:
-    """Names the 16-bit images that lose their detail at the decoding's white level."""
-    white = decoding.white_level
-    ranges = [
-        (name, *each.level_range) for name, each in zip(names, headers, strict=True) if each.level_range
-    ]
-    problems = {
-        f"use almost none of the levels 0 to {white:,}, so they become nearly black or flat": [
-            name for name, low, high in ranges if 0 < high - low < (white + 1) * _FEWEST_LEVELS / 256
-        ],
-        f"have levels above {white:,}, the white of the training images, so those parts become white": [
-            name for name, _, high in ranges if high > white
-        ],
-    }
-    return [
-        f"{len(found):,} of the 16-bit images {problem}: {shortlist(found, 3)}. "
-        "Scale them to that range, or save them with 8 bits."
-        for problem, found in problems.items()
-        if found
-    ]

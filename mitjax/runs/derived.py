@@ -6,10 +6,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mitjax import console
-from mitjax.config.defaults import flatten
+from mitjax.config.defaults import OWN_DATA, flatten
 from mitjax.config.recipe import choose_batch_size, choose_recipe
 from mitjax.config.user_code import Function
-from mitjax.data.sources import custom
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.models import hub, user_models
@@ -55,7 +54,7 @@ def derive_from_data(config: ConfigDict, dataset: Dataset) -> None:
     chosen = _fill(config, choices | choose_recipe(count, batch_size, size, bool(config.model.pretrained)))
     if config.model.function:
         chosen.pop("model.stem", None)
-    if data.name == custom.NAME:
+    if data.name == OWN_DATA:
         _announce("the data", chosen)
 
 

@@ -69,17 +69,13 @@ def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complet
 
 
 def check_same_run(folder: RunFolder, description: Mapping[str, Any], *, is_complete: bool = True) -> None:
-    """Refuses a folder that holds another run."""
-    if lines := differences(folder.read_config(), description, is_complete=is_complete):
-        remedy = "Give another --workdir, or repeat that run's own settings and data to resume it."
-        raise UserError("\n".join([f"{folder} holds a different run:", *lines, remedy]))
-
-
-def differences(stored: Mapping[str, Any], description: Mapping[str, Any], *, is_complete: bool) -> list[str]:
-    """A line for each. Unless `is_complete`, a key that is None matches anything."""
-    there, here = identity(stored), identity(description)
-    return [
-        f"  {_TITLES.get(key, key)}: {there.get(key)} there, {value} here"
-        for key, value in here.items()
-        if there.get(key) != value and (is_complete or value is not None)
+    """Refuses a folder that holds another run. Unless `is_complete`, a key that is None matches anything."""
+    stored, wanted = identity(folder.read_config()), identity(description)
+    differences = [
+        f"  {_TITLES.get(key, key)}: {stored.get(key)} there, {value} here"
+        for key, value in wanted.items()
+        if stored.get(key) != value and (is_complete or value is not None)
     ]
+    if differences:
+        remedy = "Give another --workdir, or repeat that run's own settings and data to resume it."
+        raise UserError("\n".join([f"{folder} holds a different run:", *differences, remedy]))

@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from mitjax.runs.checking import checked
-from mitjax.runs.decodings import StoredRuns, load_data
+from mitjax.runs.decodings import load_data
 from mitjax.runs.derived import derive_from_model
 from mitjax.runs.experiment import Experiment, library_versions
 from mitjax.runs.folder import CHECKPOINTS, RunFolder
@@ -17,12 +17,7 @@ from mitjax.training.devices import Devices
 from mitjax.training.trainer import check_batch_fills_devices
 
 
-def resolve(
-    given: ConfigDict,
-    workdir: str | os.PathLike[str] | None,
-    devices: Devices,
-    sweep_runs: StoredRuns | None = None,
-) -> Experiment:
+def resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: Devices) -> Experiment:
     """Prepares the data on the way, since some keys and the run's identity follow from it."""
     config = hosts.together(checked, given)
     named_folder = hosts.together(lambda: None if workdir is None else RunFolder(workdir))
@@ -30,7 +25,7 @@ def resolve(
     hosts.together(derive_from_model, config, hosts.on_leader(_resumed_config, named_folder))
     _refuse_early(config, named_folder, devices)
 
-    config, dataset = load_data(config, named_folder, sweep_runs or {})
+    config, dataset = load_data(config, named_folder)
     hosts.require_same(identity(describe(config, dataset)))
 
     # The folder's name comes before the dtype, so that a run finds its folder on other hardware too.

@@ -12,7 +12,6 @@ from mitjax import console
 from mitjax.errors import UserError
 from mitjax.models.catalogue import describe_model
 from mitjax.runs.claiming import claimed
-from mitjax.runs.decodings import StoredRuns
 from mitjax.runs.experiment import Experiment
 from mitjax.runs.folder import CHECKPOINTS, RunFolder
 from mitjax.runs.logs import write_logs
@@ -58,10 +57,9 @@ def run_experiment(
     hooks: Hooks,
     devices: Devices | None = None,
     make_trainer: Callable[..., Trainer] = Trainer,
-    sweep_runs: StoredRuns | None = None,
 ) -> Run:
     devices = devices or Devices()
-    experiment = resolve(config, workdir, devices, sweep_runs)
+    experiment = resolve(config, workdir, devices)
     if experiment.is_finished:
         console.status(f"The run in {experiment.folder} is finished.")
         return _open(experiment)

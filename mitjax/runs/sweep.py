@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mitjax import console
-from mitjax.data.sources import custom
 from mitjax.errors import UserError, is_explained
-from mitjax.runs.decodings import with_first_decoding
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import inspect_folder
 from mitjax.runs.running import run_experiment
@@ -46,20 +44,17 @@ def inspect(cell: Cell) -> Outcome:
         return Outcome(cell, "blocked", problem=str(error))
 
 
-def run_all(cells: Sequence[Cell], workdir: str, hooks: Hooks) -> list[Outcome]:
+def run_all(cells: Sequence[Cell], hooks: Hooks) -> list[Outcome]:
     if not hosts.is_alone():
         raise UserError(
             "A sweep trains each run on one host, and JAX has joined several. "
             "Start each host on its own with a --share, as launch/pod_sweep.sh does."
         )
     trainers, outcomes = TrainerCache(), []
-    earlier = with_first_decoding(workdir, f"{custom.NAME}/*/*/*")
     for number, cell in enumerate(cells, 1):
         console.status(f"\n[{number}/{len(cells)}] {cell.name}")
         try:
-            run = run_experiment(
-                cell.config, cell.workdir, hooks, make_trainer=trainers.build, sweep_runs=earlier
-            )
+            run = run_experiment(cell.config, cell.workdir, hooks, make_trainer=trainers.build)
             outcomes.append(Outcome(cell, "finished", run.results))
         except Exception as error:
             console.note(f"error: {error}" if is_explained(error) else traceback.format_exc())

@@ -16,11 +16,10 @@ from PIL import Image
 
 from mitjax.calibration.calibrators import CALIBRATORS
 from mitjax.calibration.grid import grid_warnings
-from mitjax.config.defaults import default_config, flatten, with_defaults
+from mitjax.config.defaults import OWN_DATA, default_config, flatten, with_defaults
 from mitjax.data import images
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.decoding import Decoding
-from mitjax.data.sources import custom
 from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.models.catalogue import NETWORKS
@@ -56,7 +55,7 @@ class Run:
             self.class_names = [str(name) for name in stored["data_summary"]["class_names"]]
             self.image_size = int(stored["data_summary"]["image_shape"][0])
             decoding = Decoding.from_json(stored["data_summary"].get("decoding"))
-            self.decoding = decoding.for_predicting(has_own_images=self._config.data.name == custom.NAME)
+            self.decoding = decoding.for_predicting(has_own_images=self._config.data.name == OWN_DATA)
             self.temperature = _temperature(results)
             self.warnings = _warnings_for_predictions(results)
         except (KeyError, IndexError, TypeError, ValueError) as error:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from mitjax.data import images
+from mitjax.data import images, opening
 from mitjax.data.decoding import FIRST, NEWEST
 from mitjax.errors import UserError
 from tests.custom.samples import image_case, noise, png_chunk, save
@@ -147,6 +147,14 @@ def test_only_large_jpegs_are_drafted_and_the_callers_image_is_left_alone(tmp_pa
         assert np.asarray(picture).shape == (64, 96, 3)
         np.testing.assert_array_equal(read(file, 22), picture.resize((22, 22)))
         np.testing.assert_array_equal(read(file, 8, FIRST), picture.resize((8, 8)))
+
+
+def test_metadata_past_the_limit_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "_MAX_METADATA_BYTES", 1 << 20)
+    limits = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+    with pytest.raises(UserError, match=r"big_xmp\.png: its metadata is past the limit of 1 MB"):
+        read(image_case("png_large_metadata", tmp_path) / "big_xmp.png")
+    assert limits == (PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 def test_the_reported_png_with_large_metadata_is_read(tmp_path, monkeypatch):

@@ -83,6 +83,8 @@ def test_splits(folders, expected, ignored, tmp_path, capsys):
         ("bullet_train test_tube valid_ticket cat", "bullet_train cat test_tube valid_ticket", False),
         ("freight_train steam_train", "freight_train steam_train", False),
         ("positive_test negative_test", "negative_test positive_test", False),
+        ("bullet+train test+tube", "bullet+train test+tube", False),
+        ("bus test train", "bus test train", True),
         ("valid invalid", "invalid valid", False),
         ("contest/images restrain/images", "contest restrain", False),
         ("cat/2020 dog/2020", "cat dog", False),
@@ -94,8 +96,8 @@ def test_splits(folders, expected, ignored, tmp_path, capsys):
     ],
 )
 def test_classes(folders, classes, is_doubtful, tmp_path, capsys):
-    assert load(make(tmp_path, folders)).class_names == classes.split()
-    assert ("as one class" in capsys.readouterr().err) == is_doubtful
+    assert load(make(tmp_path, folders)).class_names == [name.replace("+", " ") for name in classes.split()]
+    assert ("Reading " in capsys.readouterr().err) == is_doubtful
 
 
 @pytest.mark.parametrize(
@@ -108,6 +110,8 @@ def test_classes(folders, classes, is_doubtful, tmp_path, capsys):
         (".", "no class folders"),
         ("train test", "no class folders"),
         ("train_images test_images", "no class folders"),
+        ("seg_train seg_test seg_pred", "no class folders"),
+        ("training_set test_data masks", "no class folders"),
         ("train_set/images test_set/images", "no class folders"),
         ("train val test extra", "no class folders"),
         ("val/a test/a", "nothing to train on"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mitjax.data import images, survey
+from mitjax.data import images
 from mitjax.data.decoding import FIRST, NEWEST, Decoding
 from tests.custom.samples import image_case, load, noise, png_chunk, save
 
@@ -99,7 +99,7 @@ def test_images_that_stay_dim_beside_others_are_named_at_every_start(tmp_path):
 @pytest.mark.parametrize(("white", "said"), [(65535, "almost none"), (4095, None), (255, "become white")])
 def test_new_images_of_another_range_are_named(white, said, tmp_path):
     file, decoding = save(tmp_path / "a.png", GREY.astype(np.uint16) * 16), Decoding(white_level=white)
-    warnings = survey.level_warnings(images.measure([file]), ["a.png"], decoding)
+    warnings = images.read_any([file], 8, decoding)[1]
     assert [said in text and "a.png" in text for text in warnings] == [True] * bool(said)
     expected = np.minimum(GREY * (16 * 255 / white), 255)
     np.testing.assert_allclose(read(file.read_bytes(), tmp_path, decoding)[..., 0], expected, atol=0.51)

@@ -51,21 +51,24 @@ def copy_cache(root, cache, is_sealed):
 @pytest.mark.parametrize("is_sealed", [True, False])
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_made_again(damage, name, is_sealed, original, tmp_path):
+def test_a_damaged_file_is_made_again(damage, name, is_sealed, original, tmp_path, capsys):
     root, expected = original
     file = copy_cache(root, tmp_path, is_sealed) / name
     content = file.read_bytes()
     DAMAGE[damage](file)
     assert facts(load(root / "photos", cache_dir=tmp_path)) == expected
     assert file.read_bytes() == content
+    assert "so it is made again" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", ["empty", "half zeroed", "other json"])
-def test_a_damaged_seal_is_damage_too(damage, original, tmp_path, capsys):
+def test_a_damaged_seal_is_made_again(damage, original, tmp_path):
     root, expected = original
-    DAMAGE[damage](copy_cache(root, tmp_path, is_sealed=True) / SEAL)
+    file = copy_cache(root, tmp_path, is_sealed=True) / SEAL
+    content = file.read_bytes()
+    DAMAGE[damage](file)
     assert facts(load(root / "photos", cache_dir=tmp_path)) == expected
-    assert "is damaged, so it is made again" in capsys.readouterr().err
+    assert file.read_bytes() == content
 
 
 @given(st.sampled_from([*FILES, SEAL]), st.booleans(), st.integers(0, 20_000), st.integers(0, 7))

@@ -51,7 +51,6 @@ def test_pixels_and_labels_survive_every_packing(name, prepare, tmp_path, capsys
 def test_class_names(prepare, cifar10, tmp_path):
     samples.write_tinyimagenet(tmp_path / "tiny")
     assert prepare("tinyimagenet", tmp_path / "tiny").class_names == ["n01", "n02", "n03"]
-    assert prepare("tinyimagenet", tmp_path / "tiny").file_names("train")[0] == "train/n01/images/n01_0.JPEG"
     assert prepare("cifar10", cifar10).class_names == list("abcdefghij")
 
 

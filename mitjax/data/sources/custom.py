@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from mitjax.config.defaults import OWN_DATA
 from mitjax.data import listing
 from mitjax.data.source import Contents, Source
 from mitjax.data.sources import arrays, folders
 from mitjax.data.sources.user_data import SizeRange
 
-NAME = "custom"
 VAL_SIZE = 5000
 
 
@@ -25,7 +25,7 @@ def own_files(sizes: SizeRange, decoding_version: int) -> Source:
 
     remedy = "data.path takes a folder or archive with a folder of images for each class, or an .npz."
     return Source(
-        NAME,
+        OWN_DATA,
         read,
         VAL_SIZE,
         select,

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mitjax import console
-from mitjax.data import images, listing, survey
+from mitjax.data import images, levels, listing, survey
 from mitjax.data.decoding import FIRST_VERSION
 from mitjax.data.source import Contents, Examples
 from mitjax.data.sources import layout
@@ -72,13 +72,6 @@ def read(selected: Sequence[Path], sizes: SizeRange, decoding_version: int) -> C
         class_names,
         {split: examples(rows[split]) for split in rows},
         decoding,
-        survey.level_warnings(headers, names, decoding),
-        is_as_at_first=survey.decodes_as_at_first(headers, size, decoding) and _had_at_first(root, folders),
+        levels.range_warnings([each.level_range for each in headers], names, decoding),
+        is_as_at_first=survey.decodes_as_at_first(headers, size, decoding),
     )
-
-
-def _had_at_first(root: Path, folders: dict[str, Path]) -> bool:
-    try:
-        return layout.find(root, as_at_first=True).splits == folders
-    except ValueError:
-        return False

@@ -28,32 +28,28 @@ class Layout(NamedTuple):
 
 
 def find(root: Path, *, as_at_first: bool = False) -> Layout:
-    """`as_at_first` is for the first release's runs, which knew splits only by a bare name such as `val`."""
+    """`as_at_first` is for the first release's runs, which keep every layout that is not plainly misread."""
     root = _unwrapped(root)
     folders = listing.subfolders(root)
     bare = list(filter(_has_bare_name, folders))
-    if as_at_first:
-        return (
-            _with_splits(root, bare, folders)
-            if _are_plainly_splits(bare, folders)
-            else Layout(root, {"train": root})
-        )
     named = [each for each in folders if each in bare or _is_named_split(each)]
-    if _are_plainly_splits(bare, folders) or _are_splits(named, folders):
+    if _are_plainly_splits(bare, folders):
+        return _with_splits(root, bare if as_at_first else named, folders)
+    if _are_splits(named, folders):
         return _with_splits(root, named, folders)
-    return Layout(root, {"train": root}, _check_are_classes(folders))
+    return Layout(root, {"train": root}, () if as_at_first else _check_are_classes(folders))
 
 
-def split_of(name: str) -> str | None:
+def _split_of(name: str) -> str | None:
     """The one split that a word of the name stands for, as in `seg_train`, `TestSet` or `valid2017`."""
     words = [word.lower() for word in (name, *_WORD.findall(name))]
     splits = {SPLIT_NAMES[match[1]] for word in words if (match := _SPLIT_WORD.fullmatch(word))}
     return splits.pop() if len(splits) == 1 else None
 
 
-def name_several_splits(names: Iterable[str]) -> bool:
+def _name_several_splits(names: Iterable[str]) -> bool:
     """Whether the names stand for training and for another split."""
-    return {"train"} < {split for name in names if (split := split_of(name))}
+    return {"train"} < {split for name in names if (split := _split_of(name))}
 
 
 def _unwrapped(root: Path) -> Path:
@@ -78,16 +74,24 @@ def _are_plainly_splits(bare: list[Path], folders: list[Path]) -> bool:
 
 
 def _are_splits(named: list[Path], folders: list[Path]) -> bool:
-    """`test tube` may be a class of glassware, so a word in one name is not enough."""
-    return (
-        (named == folders and name_several_splits(each.name for each in named))
-        or {split_of(each.name) for each in named if _has_bare_name(each)} == {"train", "val", "test"}
-        or any(_holds_classes(each) for each in named if split_of(each.name) == "train")
+    """`bullet train` and `test tube` are classes. Splits hold classes, or differ only in the split's word."""
+    if any(_holds_classes(each) for each in named if _split_of(each.name) == "train"):
+        return True
+    if len(folders) > len(named) == 2 and all(map(_has_bare_name, named)):
+        return False  # As in bus, test and train.
+    return any(
+        _name_several_splits(each.name for each in named if _other_words(each) == words)
+        for words in map(_other_words, named)
     )
 
 
+def _other_words(folder: Path) -> list[str]:
+    words = map(str.lower, _WORD.findall(folder.name))
+    return [word for word in words if word not in _CONTAINERS and not _SPLIT_WORD.fullmatch(word)]
+
+
 def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
-    training = [each for each in named if split_of(each.name) == "train"]
+    training = [each for each in named if _split_of(each.name) == "train"]
     train = _class_parent(_one_for_each_split(training or named)["train"])
     if _are_splits_of_classes(inner := listing.subfolders(train)):
         raise ValueError(
@@ -115,9 +119,11 @@ def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
 
 def _one_for_each_split(folders: list[Path]) -> dict[str, Path]:
     """A bare name wins, so that `train_extra` does not compete with `train`."""
-    taken = {split_of(each.name) for each in folders if _has_bare_name(each)}
-    rivals = {each.name: each for each in folders if _has_bare_name(each) or split_of(each.name) not in taken}
-    return {split: rivals[name] for split, name in by_split(rivals, split_of).items()}
+    taken = {_split_of(each.name) for each in folders if _has_bare_name(each)}
+    rivals = {
+        each.name: each for each in folders if _has_bare_name(each) or _split_of(each.name) not in taken
+    }
+    return {split: rivals[name] for split, name in by_split(rivals, _split_of).items()}
 
 
 def _check_are_classes(folders: list[Path]) -> list[str]:
@@ -130,7 +136,7 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
             )
     nested = {folder: _nested_names(folder) for folder in folders}
     # Splits show by holding the same folders: those of the classes. In cat/train and dog/train they do not.
-    groups = {folder: names for folder, names in nested.items() if not all(map(split_of, names))}
+    groups = {folder: names for folder, names in nested.items() if not all(map(_split_of, names))}
     counts = collections.Counter(name for names in groups.values() for name in names)
     shared = {name for name, count in counts.items() if count > 1}
     alike = [folder for folder, names in groups.items() if names & shared]
@@ -145,17 +151,19 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
             f"({shortlist(sorted(nested[merged[0]]), 4)}). Splits are read only as SPLIT/CLASS/IMAGE, where "
             "SPLIT is train, val or test."
         ]
+    if _name_several_splits(each.name for each in folders if _has_bare_name(each)):
+        return [f"Reading {_listed(folders)} as classes, since none holds a folder for each class."]
     return []
 
 
 def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
     """Looks through doubled folders, such as `train/train` or `train/images`, but not through a class."""
-    split = split_of(folder.name)
+    split = _split_of(folder.name)
     for _ in range(_MAX_WRAPPERS):
         inner = _filled_subfolders(folder)
         if len(inner) != 1 or (name := listing.plain_name(inner[0])) in classes:
             break
-        is_double = inner[0].name == folder.name or (split is not None and split_of(name) == split)
+        is_double = inner[0].name == folder.name or (split is not None and _split_of(name) == split)
         if not is_double and name.lower() not in (*_CONTAINERS, *_NO_LABEL):
             break
         folder = inner[0]
@@ -177,8 +185,8 @@ def _holds_classes(folder: Path) -> bool:
 
 
 def _are_splits_of_classes(folders: list[Path]) -> bool:
-    return name_several_splits(each.name for each in folders) and all(
-        _is_named_split(each) and (split_of(each.name) != "train" or _holds_classes(each))
+    return _name_several_splits(each.name for each in folders) and all(
+        _is_named_split(each) and (_split_of(each.name) != "train" or _holds_classes(each))
         for each in filter(_has_images, folders)
     )
 
@@ -192,7 +200,7 @@ def _has_bare_name(folder: Path) -> bool:
 
 
 def _is_named_split(folder: Path) -> bool:
-    return split_of(folder.name) is not None and _has_images(folder)
+    return _split_of(folder.name) is not None and _has_images(folder)
 
 
 def _has_images(folder: Path) -> bool:

@@ -16,7 +16,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 from mitjax import console
-from mitjax.data import cache, images, opening, survey
+from mitjax.data import cache, images, levels, opening, survey
 from mitjax.data.builder import without_gcs
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.sources import custom
@@ -107,21 +107,23 @@ def _read(builder: Any, sizes: SizeRange, decoding_version: int) -> Contents:
     class_names = list(features["label"].names)
     check_classes(class_names, labels["train"])
     places = [(split, row) for split in ("train", "val", "test") for row in range(len(labels.get(split, ())))]
-    with opening.quietly():
+    with opening.leniently():
         headers = [survey.Header.of(picture(*place)) for place in places]
     # TFDS stores its records shuffled, so the first are a fair sample.
     sample = headers[: min(_IMAGES_MEASURED, len(labels["train"]))]
     size = sizes.choose(np.array([header.size for header in sample]))
     decoding = survey.choose_decoding(headers, decoding_version)
+    titles = [f"{split} image {row}" for split, row in places]
 
     def pixels(split: str, row: int) -> np.ndarray:
-        return images.to_pixels(picture(split, row), size, decoding)
+        with opening.leniently():
+            return images.to_pixels(picture(split, row), size, decoding)
 
     return Contents(
         class_names,
         {split: Examples(each, functools.partial(pixels, split)) for split, each in labels.items()},
         decoding,
-        survey.level_warnings(headers, [f"{split} image {row}" for split, row in places], decoding),
+        levels.range_warnings([each.level_range for each in headers], titles, decoding),
         is_as_at_first=survey.decodes_as_at_first(headers, size, decoding),
     )
 

@@ -55,11 +55,12 @@ def _read(files: Sequence[Path]) -> Contents:
         test[path] = annotated[path.name]
     if strangers := set(test.values()) - set(class_names):
         raise ValueError(f"val holds images of the class {min(strangers)}, and train holds none")
-    root, splits = annotations.parent.parent, {"train": train, "test": test}
-    return Contents(class_names, {name: _examples(each, class_names, root) for name, each in splits.items()})
+    return Contents(
+        class_names, {"train": _examples(train, class_names), "test": _examples(test, class_names)}
+    )
 
 
-def _examples(classes: Mapping[Path, str], class_names: Sequence[str], root: Path) -> Examples:
+def _examples(classes: Mapping[Path, str], class_names: Sequence[str]) -> Examples:
     paths = list(classes)
 
     def image(index: int) -> np.ndarray:
@@ -71,8 +72,7 @@ def _examples(classes: Mapping[Path, str], class_names: Sequence[str], root: Pat
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise ValueError(f"{paths[index].name} is damaged ({error})") from error
 
-    names = [path.relative_to(root).as_posix() for path in paths]
-    return Examples(np.searchsorted(class_names, list(classes.values())), image, names)
+    return Examples(np.searchsorted(class_names, list(classes.values())), image)
 
 
 TINY_IMAGENET = Source(

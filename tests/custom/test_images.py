@@ -73,7 +73,7 @@ def test_an_array_and_its_file_give_the_same_pixels(height, width, channels, siz
     array, file = noise(height, (height, width, *channels)), io.BytesIO()
     Image.fromarray(array).save(file, "PNG")
     np.testing.assert_array_equal(
-        images.to_pixels(array, size), images.to_pixels(images.open_image(file), size)
+        images.to_pixels(array, size), images.to_pixels(opening.open_image(file), size)
     )
 
 

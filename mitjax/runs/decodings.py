@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import functools
-import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from mitjax import console
@@ -26,13 +27,16 @@ Loaded = tuple[ConfigDict, Dataset]
 def load_data(config: ConfigDict, folder: RunFolder | None) -> Loaded:
     if config.data.name != OWN_DATA:
         return _load(config, NEWEST_VERSION)
-    loaded = _load(config, hosts.on_leader(_version_for, folder)) if folder else _load_by_default_name(config)
-    if loaded[1].decoding.version == FIRST_VERSION:
+    if folder:
+        config, dataset = _load(config, hosts.on_leader(_version_for, config, folder))
+    else:
+        config, dataset = _load_for_default_folder(config)
+    if dataset.decoding.version == FIRST_VERSION:
         console.status(
             "This continues work of the first release, so the images are read as they were then. "
             "A new --workdir gets the newest decoding."
         )
-    return loaded
+    return config, dataset
 
 
 def _load(config: ConfigDict, version: int) -> Loaded:
@@ -44,15 +48,47 @@ def _load(config: ConfigDict, version: int) -> Loaded:
     return config, dataset
 
 
-def _version_for(folder: RunFolder) -> int:
-    """A new run in a sweep, at DATA/MODEL/METHOD/SEED, follows the others, to stay comparable."""
+def _version_for(config: ConfigDict, folder: RunFolder) -> int:
+    """A new run in a sweep, at MODEL/METHOD/SEED, follows the others, to stay comparable with them."""
     if folder.holds_run():
         return _stored_version(folder)
-    sweep = folder.path.parent.parent.parent
-    for file in sweep.glob(f"*/*/seed*/{CONFIG}") if sweep.name == OWN_DATA else ():
-        with contextlib.suppress(UserError):  # That run's own turn reports it.
-            return _stored_version(RunFolder(file.parent))
-    return NEWEST_VERSION
+    is_in_sweep = folder.path.name == f"seed{config.seed}"
+    files = folder.path.parent.parent.parent.glob(f"*/*/seed*/{CONFIG}") if is_in_sweep else ()
+    follows = any(_names_same_data(run.read_config(), config) for run in _runs_of_first_version(files))
+    return FIRST_VERSION if follows else NEWEST_VERSION
+
+
+def _load_for_default_folder(config: ConfigDict) -> Loaded:
+    """The folder's name depends on the pixels, so only the first decoding finds a run that began with it."""
+    load = functools.cache(functools.partial(_load, config))
+    candidates = hosts.on_leader(_candidates, config)
+    # That decoding is slow, so it is not tried for runs that were plainly made on other images.
+    if any(
+        _names_same_data(stored, config)
+        or stored["data_summary"].get("class_names") == load(NEWEST_VERSION)[1].class_names
+        for stored in candidates.values()
+    ):
+        with contextlib.suppress(UserError):  # Some data can be read by the newest alone.
+            if default_workdir(describe(*load(FIRST_VERSION))) in candidates:
+                return load(FIRST_VERSION)
+    return load(NEWEST_VERSION)
+
+
+def _candidates(config: ConfigDict) -> dict[str, Any]:
+    """The default folders with these settings and the first decoding, each with its config.json."""
+    candidates = {}
+    for run in _runs_of_first_version(RunFolder(DEFAULT_PARENT).path.glob(f"{OWN_DATA}-*/{CONFIG}")):
+        with contextlib.suppress(UserError):
+            check_same_run(run, config.to_dict(), is_complete=False)
+            candidates[f"{DEFAULT_PARENT}/{run.path.name}"] = run.read_config()
+    return candidates
+
+
+def _runs_of_first_version(config_files: Iterable[epath.Path]) -> Iterator[RunFolder]:
+    for file in config_files:
+        with contextlib.suppress(UserError):  # Damage to another run does not concern this one.
+            if _stored_version(run := RunFolder(file.parent)) == FIRST_VERSION:
+                yield run
 
 
 def _stored_version(folder: RunFolder) -> int:
@@ -60,31 +96,8 @@ def _stored_version(folder: RunFolder) -> int:
     try:
         return Decoding.from_json(stored["data_summary"].get("decoding")).version
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{CONFIG} in {folder} is damaged ({error}). {RESTORE}") from error
+        raise UserError(f"Cannot use the {CONFIG} in {folder} ({error}). {RESTORE}") from error
 
 
-def _load_by_default_name(config: ConfigDict) -> Loaded:
-    """That name depends on the pixels, so only the first decoding can find a run of the first release."""
-    newest = functools.cache(lambda: _load(config, NEWEST_VERSION))
-    runs = hosts.on_leader(_first_runs_with_settings, config)
-    # That decoding is slow, so it is not tried for runs that were plainly made on other images.
-    if hosts.on_leader(lambda: any(run["data"]["path"] == config.data.path for run in runs.values())) or any(
-        run["data_summary"].get("class_names") == newest()[1].class_names for run in runs.values()
-    ):
-        with contextlib.suppress(UserError):
-            first = _load(config, FIRST_VERSION)
-            if os.path.basename(default_workdir(describe(*first))) in runs:
-                return first
-    return newest()
-
-
-def _first_runs_with_settings(config: ConfigDict) -> dict[str, Any]:
-    """The content of config.json, by the name of the run's folder."""
-    runs = {}
-    for file in RunFolder(DEFAULT_PARENT).path.glob(f"{OWN_DATA}-*/{CONFIG}"):
-        with contextlib.suppress(UserError):
-            folder = RunFolder(file.parent)
-            if _stored_version(folder) == FIRST_VERSION:
-                check_same_run(folder, config.to_dict(), is_complete=False)
-                runs[file.parent.name] = folder.read_config()
-    return runs
+def _names_same_data(stored: dict[str, Any], config: ConfigDict) -> bool:
+    return all(stored.get("data", {}).get(key) == config.data[key] for key in ("name", "path", "tfds_name"))

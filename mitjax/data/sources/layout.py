@@ -75,13 +75,22 @@ def _are_plainly_splits(bare: list[Path], folders: list[Path]) -> bool:
 
 def _are_splits(named: list[Path], folders: list[Path]) -> bool:
     """`bullet train` and `test tube` are classes. Splits hold classes, or differ only in the split's word."""
-    if any(_holds_classes(each) for each in named if _split_of(each.name) == "train"):
+    if any(_is_training_split(each, folders) for each in named):
         return True
     if len(folders) > len(named) == 2 and all(map(_has_bare_name, named)):
         return False  # As in bus, test and train.
     return any(
         _name_several_splits(each.name for each in named if _other_words(each) == words)
         for words in map(_other_words, named)
+    )
+
+
+def _is_training_split(folder: Path, folders: list[Path]) -> bool:
+    """`steam_train/{old,new}` is a class where others have folders of their own, as `car/{suv,van}` has."""
+    if _split_of(folder.name) != "train" or len(classes := _nested_names(folder)) < 2:
+        return False
+    return not _other_words(folder) or not any(
+        len(names) > 1 and names.isdisjoint(classes) for names in map(_nested_names, folders)
     )
 
 
@@ -146,12 +155,18 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
             f"may be splits or classes. If they are splits, name them train, val and test. {_IF_CLASSES}"
         )
     if merged := [folder for folder, names in nested.items() if len(names) > 1]:
+        if tests := [each for each in folders if _split_of(each.name) == "test" and not _other_words(each)]:
+            raise ValueError(
+                f"{tests[0].name} looks like a split, and {_listed(merged)} like one that holds classes. "
+                f"If they are splits, name them train, val and test. {_IF_CLASSES}"
+            )
         return [
             f"Reading each of {_listed(merged)} as one class, with all of its folders "
             f"({shortlist(sorted(nested[merged[0]]), 4)}). Splits are read only as SPLIT/CLASS/IMAGE, where "
             "SPLIT is train, val or test."
         ]
-    if _name_several_splits(each.name for each in folders if _has_bare_name(each)):
+    doubtful = folders if all(map(_is_named_split, folders)) else filter(_has_bare_name, folders)
+    if _name_several_splits(each.name for each in doubtful):
         return [f"Reading {_listed(folders)} as classes, since none holds a folder for each class."]
     return []
 
@@ -180,13 +195,9 @@ def _nested_names(folder: Path) -> set[str]:
     return {listing.plain_name(each).lower() for each in inner}
 
 
-def _holds_classes(folder: Path) -> bool:
-    return len(_nested_names(folder)) > 1
-
-
 def _are_splits_of_classes(folders: list[Path]) -> bool:
     return _name_several_splits(each.name for each in folders) and all(
-        _is_named_split(each) and (_split_of(each.name) != "train" or _holds_classes(each))
+        _is_named_split(each) and (_split_of(each.name) != "train" or len(_nested_names(each)) > 1)
         for each in filter(_has_images, folders)
     )
 

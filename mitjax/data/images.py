@@ -99,6 +99,8 @@ def _open_each(
         except Exception as error:  # Pillow reports damage with many types.
             return error.with_traceback(None)  # The traceback would keep the pixels alive.
 
+    if not files:  # A program that passes arrays is spared the lock on Pillow's settings.
+        return [], {}
     outcomes: list[T | Exception] = []
     with opening.leniently(), concurrent.futures.ThreadPoolExecutor(_THREADS, "decode") as threads:
         for start in range(0, len(files), _FILES_AT_ONCE):

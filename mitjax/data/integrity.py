@@ -43,7 +43,7 @@ def load_sealed(folder: Path, decoding_version: int) -> prepared.Prepared | None
 
 
 def load_unsealed(folder: Path, contents: Contents) -> prepared.Prepared | None:
-    """None unless it has the classes, labels and names of `contents`, and the pixels of its own fingerprint."""
+    """None unless its classes, labels and names match `contents`, and its pixels its fingerprint."""
     # NumPy reports a damaged header with many types, down to those of Python's tokenizer.
     with contextlib.suppress(Exception):
         data = prepared.load(folder, contents.decoding, contents.warnings)

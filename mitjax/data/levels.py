@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from mitjax.data import opening
-from mitjax.data.decoding import FULL_WHITE, Decoding
+from mitjax.data.decoding import FIRST_VERSION, FULL_WHITE, Decoding
 from mitjax.text import shortlist
 
 # The darkest and the brightest level.
@@ -16,9 +16,10 @@ Range = tuple[int, int]
 # Sensors of 8, 10, 12 and 14 bits often save their levels unscaled, in files of 16.
 _WHITE_LEVELS = (255, 1023, 4095, 16383, FULL_WHITE)
 # Of 256. An image with no more than these has lost most of its detail.
-_FEWEST_LEVELS = 16
+FEWEST_LEVELS = 16
 # Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.
 _OPPOSITE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_SEPARATE_PLANES = 2
 _GREY_WITH_ALPHA = "LA;16B"
 _DEEP_COLOUR = {f"{mode};16{order}" for mode in ("RGB", "RGBA", "RGBX") for order in _OPPOSITE_ORDER}
 
@@ -44,7 +45,7 @@ def range_warnings(ranges: Sequence[Range | None], names: Sequence[object], deco
     deep = [(name, *each) for name, each in zip(names, ranges, strict=True) if each]
     problems = {
         f"use almost none of the levels 0 to {white:,}, so they become nearly black or flat": [
-            name for name, low, high in deep if 0 < high - low < (white + 1) * _FEWEST_LEVELS / 256
+            name for name, low, high in deep if 0 < high - low < (white + 1) * FEWEST_LEVELS / 256
         ],
         f"have levels above {white:,}, the white of the training images, so those parts become white": [
             name for name, _, high in deep if high > white
@@ -68,6 +69,12 @@ def is_inverted(picture: Image.Image) -> bool:
 
 def to_8_bits(picture: Image.Image, decoding: Decoding) -> Image.Image:
     """Pillow's own conversion would clip deep grey to white, and turn dim colour black."""
+    if (
+        _has_deep_planes(picture)
+        and picture.info["compression"] == "raw"
+        and decoding.version > FIRST_VERSION
+    ):
+        raise ValueError("it is an uncompressed TIFF with 16-bit colour planes, which Pillow scrambles")
     if _is_deep_grey(picture):
         levels = _grey_levels(picture, inverts=is_inverted(picture) and decoding.inverts_deep_tiffs)
         scaled = _scaled(levels, 1 if picture.mode == "F" else decoding.white_level)
@@ -101,11 +108,19 @@ def _grey_levels(picture: Image.Image, inverts: bool) -> np.ndarray:
     return min(white, 2**bits - 1) - levels
 
 
+def _has_deep_planes(picture: Image.Image) -> bool:
+    """Whether it is a TIFF that stores each colour apart, with 16 bits. Its low bytes are out of reach."""
+    tags = getattr(picture, "tag_v2", {})
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == _SEPARATE_PLANES
+    return is_planar and tags.get(ExifTags.Base.BitsPerSample, ())[:2] == (16, 16)
+
+
 def _has_deep_colour(picture: Image.Image) -> bool:
     return (
         picture.format in ("PNG", "TIFF", "PPM")
         and opening.is_undecoded(picture)
         and _raw_mode(picture) in {*_DEEP_COLOUR, _GREY_WITH_ALPHA}
+        and not _has_deep_planes(picture)
     )
 
 

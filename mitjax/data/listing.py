@@ -1,5 +1,6 @@
 """Finds the images in a user's folders, and passes over what systems and programs leave beside them."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,11 +25,11 @@ def plain_name(path: Path) -> str:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
+    return _visible(folder, are_folders=True)
 
 
 def images_in(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if not path.is_dir() and _is_image(path)]
+    return [path for path in _visible(folder, are_folders=False) if _is_image(path)]
 
 
 def images_below(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -39,8 +40,15 @@ def images_below(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterato
             yield from images_below(subfolder, _above | {real})
 
 
-def _visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _CLUTTER)
+def _visible(folder: Path, *, are_folders: bool) -> list[Path]:
+    # Most entries tell their kind without a call to the disk. `Path` copes with a circular link.
+    with os.scandir(folder) as entries:
+        names = [
+            each.name
+            for each in entries
+            if (Path(each).is_dir() if each.is_symlink() else each.is_dir()) == are_folders
+        ]
+    paths = (folder / name for name in names if not name.startswith(".") and name not in _CLUTTER)
     return sorted(paths, key=lambda path: (plain_name(path), path.name))
 
 

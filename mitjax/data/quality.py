@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mitjax.data.levels import FEWEST_LEVELS
+from mitjax.data.mapped import chunks
 from mitjax.data.prepared import Prepared
 from mitjax.data.splits import Dataset, Split
 from mitjax.errors import Caveat
@@ -23,8 +25,21 @@ def find_caveats(data: Prepared, dataset: Dataset) -> list[Caveat]:
             f"{outcome}. Use {MIN_VAL_SIZE} or more: add images, or raise data.val_size."
         )
     return [
-        *(Caveat(text, affects_predictions=False) for text in (*data.warnings, *of_test)),
+        *(
+            Caveat(text, affects_predictions=False)
+            for text in (*(data.warnings or _darkness(dataset.train)), *of_test)
+        ),
         *map(Caveat, of_val),
+    ]
+
+
+def _darkness(train: Split) -> list[str]:
+    """Catches dim images of the kinds whose levels `levels` cannot see, such as colour JPEG 2000."""
+    if any(chunk.max() > FEWEST_LEVELS for chunk in chunks(train.pixels, train.rows)):
+        return []
+    return [
+        f"The training images are nearly black: no pixel is above {FEWEST_LEVELS} of 255. "
+        "Scale them to the full range of their files, or save them with 8 bits."
     ]
 
 

@@ -5,10 +5,11 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from mitjax.data import images
 from mitjax.data.decoding import FIRST, NEWEST, Decoding
+from mitjax.errors import UserError
 from tests.custom.samples import image_case, load, noise, png_chunk, save
 
 GREY = noise(0, (8, 8))
@@ -94,6 +95,21 @@ def test_images_that_stay_dim_beside_others_are_named_at_every_start(tmp_path):
     for _ in range(2):
         text = load(tmp_path).caveats[0].text
         assert "6 of the 16-bit images use almost none" in text and "dim/0.png" in text
+
+
+def test_dim_images_that_cannot_be_rescaled_are_not_black_in_silence(tmp_path):
+    for number in range(10):
+        save(tmp_path / f"{number % 2}/{number}.tif", np.float32(noise(number, (8, 8)) / 4095))
+    assert "nearly black" in load(tmp_path).caveats[0].text
+
+
+def test_colour_planes_that_pillow_would_scramble_are_refused(tmp_path):
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    # Pillow adds the end of the tags to the strips' offsets.
+    tags.update({256: 8, 257: 8, 258: (16,) * 3, 262: 2, 273: (0, 128, 256), 277: 3, 279: (128,) * 3, 284: 2})
+    content = b"II*\0\x08\0\0\0" + tags.tobytes(8) + np.stack([GREY] * 3).astype("<u2").tobytes()
+    with pytest.raises(UserError, match="16-bit colour planes"):
+        read(content, tmp_path)
 
 
 @pytest.mark.parametrize(("white", "said"), [(65535, "almost none"), (4095, None), (255, "become white")])

@@ -12,7 +12,7 @@ from scipy.special import softmax
 import mitjax
 from mitjax import __main__ as commands
 from mitjax.errors import UserError
-from tests.custom.samples import COLOURS, noise, run_command, save, weights_file
+from tests.custom.samples import COLOURS, image_case, noise, run_command, save, weights_file
 
 TEMPERATURE = 0.4
 MODEL = """
@@ -166,6 +166,27 @@ def test_a_temperature_at_its_bound_comes_with_the_runs_warning(spare):
 def test_only_warnings_about_the_confidences_are_repeated(spare):
     change(spare / "results.json", warnings=["one", "two"], figure_warnings=["one"])
     assert load_quietly(spare).warnings == ["two"]
+
+
+def test_odd_or_large_metadata_changes_no_prediction(own_model, tmp_path, capsys):
+    folders = [image_case(name, tmp_path) for name in ("exif_odd_tag", "png_large_metadata")]
+    status, rows, _ = run_command(capsys, "predict", own_model, *folders, "--json")
+    assert status == 0 and len(rows) == 4
+    assert [row["confidence"] for row in rows[1:3]] == pytest.approx([rows[0]["confidence"]] * 2, abs=1e-6)
+
+
+def test_new_images_are_scaled_as_those_of_training_were(spare, tmp_path, capsys):
+    deep = save(tmp_path / "deep.png", noise(0, (8, 8)).astype(np.uint16))
+    plain = save(tmp_path / "plain.png", noise(0, (8, 8)))
+    assert "use almost none" in run_command(capsys, "predict", spare, deep)[2]
+    summary = json.loads((spare / "config.json").read_text())["data_summary"]
+    change(spare / "config.json", data_summary=summary | {"decoding": {"version": 2, "white_level": 255}})
+    _, rows, said = run_command(capsys, "predict", spare, deep, plain, "--json")
+    assert rows[0]["confidence"] == pytest.approx(rows[1]["confidence"], abs=1e-6) and "16-bit" not in said
+
+    change(spare / "config.json", data_summary=summary | {"decoding": {"version": 3}})
+    status, _, said = run_command(capsys, "predict", spare, plain)
+    assert status == 2 and "a newer mitjax" in said
 
 
 def test_names_stay_text_in_the_table(own_model, tmp_path, capsys):

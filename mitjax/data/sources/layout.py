@@ -119,7 +119,7 @@ def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
             f"Name the splits train, val and test, and move anything else away. {_IF_CLASSES}"
         )
     reasons = {
-        "without a folder for each class, a split is unlabelled": unlabelled,
+        "it is unlabelled, with no folder for each class": unlabelled,
         "beside train, only val and test are read": strangers,
     }
     warnings = [f"Ignoring {_listed(ignored)}: {reason}." for reason, ignored in reasons.items() if ignored]

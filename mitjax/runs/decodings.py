@@ -52,8 +52,10 @@ def _version_for(config: ConfigDict, folder: RunFolder) -> int:
     """A new run in a sweep, at MODEL/METHOD/SEED, follows the others, to stay comparable with them."""
     if folder.holds_run():
         return _stored_version(folder)
-    is_in_sweep = folder.path.name == f"seed{config.seed}"
-    files = folder.path.parent.parent.parent.glob(f"*/*/seed*/{CONFIG}") if is_in_sweep else ()
+    model = folder.path.parent.parent
+    if folder.path.name != f"seed{config.seed}" or model.name not in (config.model.name, "pretrained"):
+        return NEWEST_VERSION
+    files = model.parent.glob(f"*/*/seed*/{CONFIG}")
     follows = any(_names_same_data(run.read_config(), config) for run in _runs_of_first_version(files))
     return FIRST_VERSION if follows else NEWEST_VERSION
 

@@ -11,8 +11,11 @@ from PIL import Image
 
 import mitjax
 from mitjax.data import prepared
-from tests.custom.samples import run_command
+from mitjax.runs.decodings import load_data
+from mitjax.runs.folder import RunFolder
+from tests.custom.samples import config_of, run_command
 from tests.release.make_image_fixtures import FLAGS
+from tests.training.test_bucket import bucket  # noqa: F401
 
 
 @pytest.fixture
@@ -60,6 +63,15 @@ def test_a_new_run_gets_the_newest_decoding_unless_it_joins_a_sweep(released, ca
     assert results["data_fingerprint"] == joined["data_fingerprint"] != new["data_fingerprint"]
     assert train(capsys, *FLAGS, "--workdir=new") == new
     assert train(capsys, *FLAGS) == results
+
+
+def test_a_sweep_in_a_bucket_is_joined_too(released, bucket):  # noqa: F811
+    run, results = released
+    bucket.objects["grid/mine/resnet18/erm/seed0/config.json"] = (run / "config.json").read_bytes()
+    config = config_of("photos", data__image_size=8, model__name="resnet18", seed=1)
+    for folder, joins in (("grid/mine/resnet18/erm", True), ("new/mine/resnet18/erm", False), ("erm", False)):
+        _, dataset = load_data(config, RunFolder(f"gs://bucket/{folder}/seed1"))
+        assert (dataset.fingerprint == results["data_fingerprint"]) == joins
 
 
 @pytest.mark.filterwarnings("ignore:The (validation set|temperature)", "ignore:.*16-bit images")

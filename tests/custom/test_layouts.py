@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from mitjax.data.loading import load_dataset
 from mitjax.errors import UserError
-from tests.custom.samples import image_case, load, noise, save
+from tests.custom.samples import config_of, image_case, load, noise, save
 
 
 def make(root, folders):
@@ -142,6 +143,18 @@ def test_classes(folders, classes, is_doubtful, tmp_path, capsys):
 def test_layouts_that_cannot_be_used(folders, message, tmp_path):
     with pytest.raises(UserError, match=message):
         load(make(tmp_path, folders))
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "said"),
+    [("cat/* dog/*", "cat dog", "may be splits"), ("car steam_train/*", "car steam_train", "as one class")],
+)
+def test_a_run_of_the_first_release_keeps_its_doubtful_classes(folders, classes, said, tmp_path, capsys):
+    data = config_of(make(tmp_path, folders)).data
+    assert load_dataset(data, decoding_version=1).class_names == classes.split()
+    assert said in capsys.readouterr().err
+    with pytest.raises(UserError, match="move them all into a folder named train"):
+        load_dataset(data)
 
 
 def test_a_draw_may_not_take_a_class_from_training(tmp_path):

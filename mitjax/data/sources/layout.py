@@ -35,9 +35,15 @@ def find(root: Path, *, as_at_first: bool = False) -> Layout:
     named = [each for each in folders if each in bare or _is_named_split(each)]
     if _are_plainly_splits(bare, folders):
         return _with_splits(root, bare if as_at_first else named, folders)
-    if _are_splits(named, folders):
+    if _are_splits(named, folders) and (len(named) > 1 or not as_at_first):
         return _with_splits(root, named, folders)
-    return Layout(root, {"train": root}, () if as_at_first else _check_are_classes(folders))
+    try:
+        warnings = _check_are_classes(folders)
+    except ValueError as doubt:
+        if not as_at_first:
+            raise
+        warnings = [f"This run takes {_listed(folders)} for classes, but {doubt}."]
+    return Layout(root, {"train": root}, warnings)
 
 
 def _split_of(name: str) -> str | None:

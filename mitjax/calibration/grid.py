@@ -35,8 +35,8 @@ def papers_figures(
 
 
 def grid_warnings(summary: Mapping[str, Any]) -> list[str]:
-    on_grid = summary.get("paper_temperature")
-    if on_grid is None or (on_grid not in PAPER_GRID[[0, -1]] and summary["temperature"] <= PAPER_GRID[-1]):
+    on_grid, fitted = summary.get("paper_temperature"), summary["temperature"]
+    if on_grid is None or fitted is None or (on_grid not in PAPER_GRID[[0, -1]] and fitted <= PAPER_GRID[-1]):
         return []
     return [
         f"The paper's grid runs from {PAPER_GRID[0]} to {PAPER_GRID[-1]}, and the best temperature may "

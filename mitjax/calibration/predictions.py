@@ -129,6 +129,7 @@ class ModelPredictions:
     kind: str
     assumed: list[str]
     warnings: list[str]
+    ids: np.ndarray | None = None  # of the test rows, as strings
 
 
 def log_softmax(logits: Any) -> Any:

@@ -9,11 +9,11 @@ from mitjax.calibration import checks
 from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.commands import outputs
 from mitjax.commands.common import exit_status, make_parser
-from mitjax.commands.prediction_flags import add_shared_options
+from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
 from mitjax.errors import UserError
 from mitjax.files import user_path, write_atomically
 from mitjax.formats import writing
-from mitjax.formats.raw import Hints
+from mitjax.formats.load import Hints
 from mitjax.reporting.terminal import format_summary
 from mitjax.runs import judging
 from mitjax.text import printable
@@ -51,7 +51,7 @@ def _calibrate(args: argparse.Namespace) -> None:
         outputs.check_output(args.plot, outputs.PLOT_SUFFIXES, inputs)
     if args.save_probabilities:
         outputs.check_output(args.save_probabilities, writing.PROBABILITY_SUFFIXES, inputs)
-    model = judging.load_model(*sources, Hints(args.kind, args.classes, args.label_column))
+    model = judging.load_model(*sources, Hints(**hint_keywords(args)))
     if args.save_probabilities and model.val is None:
         raise UserError(
             " ".join(["There are no calibrated probabilities to save.", *model.warnings, _advice(model)])
@@ -75,7 +75,7 @@ def _calibrate(args: argparse.Namespace) -> None:
         console.note(f"Wrote {args.plot}.")
     if args.save_probabilities and isinstance(model.test, Predictions):
         writing.save_probabilities(
-            args.save_probabilities, model.test, summary["temperature"], model.class_names
+            args.save_probabilities, model.test, summary["temperature"], model.class_names, model.ids
         )
         console.note(f"Wrote {args.save_probabilities}.")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mitjax import console
 from mitjax.commands.common import exit_status, make_parser
-from mitjax.commands.prediction_flags import add_shared_options
+from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
 from mitjax.reporting.terminal import format_comparison
 from mitjax.runs.judging import compare_models
 
@@ -34,10 +34,8 @@ def _compare(args: argparse.Namespace) -> None:
         val_a=args.val_a,
         val_b=args.val_b,
         val_labels=args.val_labels,
-        kind=args.kind,
-        classes=args.classes,
-        label_column=args.label_column,
         num_bins=args.bins,
+        **hint_keywords(args),
     )
     print(json.dumps(result, indent=2) if args.json else format_comparison(result))
     for warning in result["warnings"]:

@@ -1,1 +1,1 @@
-"""Prediction files: from bytes to arrays, and back. `load.load` is the way in."""
+"""Prediction files. `cells` opens them, `meaning` decides what they hold, and `load` is the way in."""

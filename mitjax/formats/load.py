@@ -1,40 +1,37 @@
-"""One model's test and validation predictions, from files known by their content or from arrays."""
+"""One model's predictions, from files or from arrays."""
 
 import contextlib
+import dataclasses
 import math
-import os
-import pathlib
-from collections.abc import Iterator, Mapping
-from typing import IO, Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from etils import epath
-from numpy.typing import ArrayLike
 
-from mitjax.calibration import checks
-from mitjax.calibration.predictions import ModelPredictions, Predictions, TopLabel
-from mitjax.calibration.summary import check_splits
+from mitjax.calibration import checks, predictions
+from mitjax.calibration.predictions import ZERO_PROBABILITY, ModelPredictions, Predictions, TopLabel
 from mitjax.errors import UserError
-from mitjax.files import user_path
-from mitjax.formats import arrays, tables
-from mitjax.formats.interpret import Reading, interpret
+from mitjax.formats.cells.opening import Source, as_path, is_path, open_sheet
+from mitjax.formats.cells.sheet import Sheet
+from mitjax.formats.meaning import columns, kinds, names, rows, values
+from mitjax.formats.meaning.decision import Known, Question, Reading, decide
+from mitjax.formats.meaning.hints import KINDS, LOGITS, Hints
 from mitjax.formats.overlap import shares_rows
-from mitjax.formats.raw import Hints, RawSplit, check_size
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | ArrayLike
+__all__ = ["KINDS", "Hints", "Scores", "Source", "as_path", "is_path", "load", "load_scores"]
 
-_OTHER_FORMATS = {
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"\xfd7zXZ": "compressed with xz. Unpack it first",
-    b"BZh9": "compressed with bzip2. Unpack it first",
-    b"PAR1": "a Parquet file. Save it as CSV or .npz",
-    b"\x89HDF": "an HDF5 file. Save it as .npz",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"{": "JSON. Save the predictions as CSV or .npz",
-    b"[[": "JSON. Save the predictions as CSV or .npz",
-    b"[{": "JSON. Save the predictions as CSV or .npz",
-}
-_PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(dp0", b"(lp0", b"cnumpy", b"}q", b"]q")
+_ONLY_TOP = (
+    "It holds only the top label's confidence, and a calibrator needs every class's score. Save all logits "
+    "or, if the column is the score of one of two classes, pass --positive."
+)
+
+
+class Scores(NamedTuple):
+    scores: np.ndarray  # [rows, classes]
+    kind: str
+    class_names: Sequence[str] | None
+    ids: np.ndarray | None
+    assumed: str  # how they were read, as a sentence
 
 
 def load(
@@ -50,139 +47,171 @@ def load(
     Messages call a file by its path, and arrays by `name`.
     """
     hints, name = hints or Hints(), str(source) if is_path(source) else name
-    warnings: list[str] = []
-    splits = _read_splits(source, hints, needs_label=labels is None)
-    if {"", "test"} <= splits.keys():
-        warnings.append("The arrays without a prefix were left out. To fit on them, put `val_` in front.")
-    if splits.keys() == {"val"}:
-        warnings.append("There are only validation rows, so they are judged in place of test rows.")
-    # Each split is popped, so that its raw scores are freed before the next one is converted.
-    test = _interpret(name, splits.pop(_first_of(splits, "test", "", "val")), labels, "test", hints, warnings)
-    assumed = [f"Read {name} as {test.description}."]
+    with contextlib.ExitStack() as files:
+        parts = _open(source, name, hints, files)
+        warnings = []
+        if {"", "test"} <= parts.keys():
+            warnings.append("The arrays without a prefix were left out. To fit on them, put `val_` in front.")
+        if parts.keys() == {"val"}:
+            warnings.append("There are only validation rows, so they are judged in place of test rows.")
+        # Each split is popped, so that its raw scores are freed before the next one is converted.
+        model = _labelled(parts.pop(_first(parts, "test", "", "val")), name, labels, hints, files)
+        model.warnings[:0] = warnings
+        if val is not None:
+            name = str(val) if is_path(val) else name
+            parts = _open(val, name, hints, files)
+            parts = {"val": parts[_first(parts, "val", "", "test")]}
+        elif "val" not in parts or not len(parts["val"].columns[0]):
+            if val_labels is not None:
+                raise UserError(
+                    "There are validation labels but no validation scores. Give those with --val."
+                )
+            return model
+        fit = _labelled(parts.pop("val"), f"the validation rows in {name}", val_labels, hints, files, model)
 
-    if val is not None:
-        splits = _read_splits(val, hints, needs_label=val_labels is None)
-        splits = {"val": splits[_first_of(splits, "val", "", "test")]}
-    fit_on = None
-    if "val" in splits and (splits["val"].scores.size or val is not None):
-        val_name = str(val) if is_path(val) else name
-        reading = _interpret(val_name, splits.pop("val"), val_labels, "val", hints, warnings)
-        if val is not None or reading.description != test.description:
-            assumed.append(f"Read the validation rows in {val_name} as {reading.description}.")
-        fit_on = _validation(test.predictions, reading.predictions, warnings)
-    elif val_labels is not None:
-        raise UserError("There are validation labels but no validation scores. Give those with --val.")
-    return ModelPredictions(
-        name, test.predictions, fit_on, test.class_names, test.kind, assumed, list(dict.fromkeys(warnings))
-    )
-
-
-def is_path(source: object) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def as_path(source: Source) -> pathlib.Path | epath.Path:
-    name = str(source)
-    if name.startswith("gs://"):
-        return epath.Path(name)
-    if "://" in name or "\0" in name or not name:
-        raise UserError(f"{name!r} is neither a local path nor a gs:// one. Give the path of a saved file.")
-    return user_path(name)
-
-
-def _first_of(splits: Mapping[str, RawSplit], *choices: str) -> str:
-    return next(split for split in choices if split in splits)
-
-
-def _validation(test: TopLabel, val: TopLabel, warnings: list[str]) -> Predictions | None:
-    if not isinstance(val, Predictions):
-        raise UserError(
-            "A temperature needs every class's score, and the validation rows hold only the top label's. "
-            "Leave them out, or save all logits."
-        )
-    check_splits(test, val)
-    if isinstance(test, Predictions) and shares_rows(test, val):
+    assert isinstance(model.test, Predictions) and isinstance(fit.test, Predictions)
+    warnings = list(dict.fromkeys(model.warnings + fit.warnings))
+    if is_repeat := shares_rows(model.test, fit.test):
         warnings.append(
             "The validation rows repeat the test rows, so no temperature was fitted: it would flatter the "
             "model. Give validation rows that are not in the test set."
         )
-        return None
-    return val
+    assumed = model.assumed + fit.assumed * (val is not None or fit.kind != model.kind)
+    return dataclasses.replace(model, val=None if is_repeat else fit.test, assumed=assumed, warnings=warnings)
 
 
-def _interpret(
-    name: str, raw: RawSplit, labels: Source | None, split: str, hints: Hints, warnings: list[str]
-) -> Reading:
-    name += " (validation rows)" if split == "val" else ""
+def load_scores(
+    source: Source,
+    hints: Hints | None = None,
+    *,
+    expected_classes: int | None = None,
+    expected_class_names: Sequence[str] | None = None,
+    expected_kind: str | None = None,
+) -> Scores:
+    """Scores that need no labels, with their columns in the order of the expected classes."""
+    hints, name = hints or Hints(), str(source) if is_path(source) else "the arrays"
+    known = Known(expected_class_names or names.numbers(expected_classes or 0), expected_kind)
+    with contextlib.ExitStack() as files:
+        parts = _open(source, name, hints, files)
+        sheet = parts[_first(parts, "test", "", "val")]
+        with _naming(name):
+            reading = decide(Question(sheet, hints, known, needs_label=False))
+            if reading.prediction is not None:
+                raise UserError(_ONLY_TOP)
+            if expected_kind not in (None, reading.kind):
+                raise UserError(
+                    f"It holds {reading.kind}, {reading.reason}, where {expected_kind} are expected. Give the "
+                    f"model's {expected_kind}."
+                )
+            scores, _, classes = _in_order(reading, sheet, known)
+            return Scores(scores, reading.kind, classes, _ids(sheet, hints), _assumed(name, reading))
+
+
+def _labelled(
+    sheet: Sheet,
+    name: str,
+    labels: Source | None,
+    hints: Hints,
+    files: contextlib.ExitStack,
+    like: ModelPredictions | None = None,
+) -> ModelPredictions:
+    """One split. Validation rows are read `like` the test rows, with the classes in the same order."""
+    split, known, label, label_sheet, place = "test", Known(), None, sheet, name
+    if like is not None:
+        if not isinstance(like.test, Predictions):
+            raise UserError(f"Cannot fit on {name} for {like.name}.\n{_ONLY_TOP}")
+        split, known = "val", Known(like.class_names or names.numbers(like.test.num_classes), like.kind)
     if labels is not None:
-        raw.labels, locate = _read_labels(labels, hints, split, len(np.atleast_1d(raw.scores)))
-        name += f" with the labels in {labels}" if is_path(labels) else ""
-        if locate and raw.locate is checks.array_row and raw.labels.shape[:1] == raw.scores.shape[:1]:
-            raw.locate = lambda row: f"{checks.array_row(row)}, which among the labels is {locate(row)},"
-    with _naming(name):
-        if raw.labels is None:
-            flag = "--labels" if split == "test" else "--val-labels"
-            raise UserError(f"It holds scores but no labels. Give them with {flag}.")
-        reading = interpret(raw, raw.labels, hints, warnings)
-    rows = reading.predictions
-    if isinstance(rows, Predictions) and len(rows) >= 100:
-        chance = 1 / rows.num_classes
-        if rows.correct.mean() < chance + 3 * math.sqrt(chance * (1 - chance) / len(rows)):
-            warnings.append(
-                f"Accuracy on the {split} rows is {rows.correct.mean():.1%}, no better than chance. Check "
-                "that the labels are in the rows' order, and count the columns from 0."
+        label_name = str(labels) if is_path(labels) else "the labels"
+        parts = _open(labels, label_name, hints, files, beside=sheet)
+        with _naming(label_name):
+            label, label_sheet = rows.labels_for(sheet, parts[_first(parts, split, "", *parts)], hints)
+        place += f" with the labels in {labels}" * is_path(labels)
+    with _naming(place):
+        reading = decide(Question(sheet, hints, known, label))
+        assert reading.label is not None
+        found: TopLabel
+        classes: Sequence[str] | None
+        if reading.prediction is None:
+            scores, order, classes = _in_order(reading, sheet, known)
+            true = np.argsort(order)[values.labels_of(reading, reading.label, label_sheet.locate)]
+            build = predictions.from_logits if reading.kind == LOGITS else predictions.from_probabilities
+            found = build(scores, true, locate=sheet.locate)
+            warnings = [*reading.warnings, *_suspicions(found, scores, reading, split)]
+        elif like is None:
+            confidence, warnings = values.scores_of(reading, sheet)[:, 0], list(reading.warnings)
+            found, classes = values.top_label(
+                reading.label, reading.prediction, confidence, hints.classes, sheet.locate
             )
-    return reading
+        else:
+            raise UserError(_ONLY_TOP)
+        ids = None if like else _ids(sheet, hints, label_sheet)
+    return ModelPredictions(
+        name, found, None, classes, reading.kind, [_assumed(name, reading)], warnings, ids
+    )
 
 
-def _read_splits(source: Source, hints: Hints, needs_label: bool) -> dict[str, RawSplit]:
-    with _opened(source) as content:
-        if isinstance(content, np.ndarray):
-            return {"": RawSplit(content)}
-        if isinstance(content, Mapping):
-            return arrays.read_splits(content, hints)
-        return tables.read_splits(
-            content, hints if needs_label else Hints(hints.kind, hints.classes), needs_label
+def _in_order(
+    reading: Reading, sheet: Sheet, known: Known
+) -> tuple[np.ndarray, list[int], Sequence[str] | None]:
+    """The scores in the known classes' order, or else with a positive class second; that order; the names."""
+    classes = list(known.classes or sorted(reading.classes, key=lambda text: text == reading.positive))
+    scores, order = values.scores_of(reading, sheet), values.order_for(reading.classes, classes)
+    scores = scores if order == sorted(order) else scores[:, order]
+    return scores, order, None if classes == names.numbers(len(classes)) else classes
+
+
+def _suspicions(found: Predictions, scores: np.ndarray, reading: Reading, split: str) -> Iterator[str]:
+    if reading.kind != LOGITS and (zeros := np.sum(scores[np.arange(len(found)), found.labels] <= 0)):
+        yield (
+            f"The true class has probability 0 in {zeros:,} rows. Zeros count as {ZERO_PROBABILITY:g} or "
+            "less, and NLL and the temperature depend on that choice. Save logits, or more digits."
+        )
+    sample = columns.matrix(reading.scores)
+    if (reading.kind, reading.reason) == (LOGITS, "as they are named") and kinds.probability_rows(
+        sample
+    ).mean() > 0.9:
+        yield (
+            "The scores are named as logits and were read so, but they look like probabilities. If they are, "
+            "pass --kind probabilities."
+        )
+    chance, accuracy = 1 / found.num_classes, found.correct.mean()
+    if len(found) >= 100 and accuracy < chance + 3 * math.sqrt(chance * (1 - chance) / len(found)):
+        yield (
+            f"Accuracy on the {split} rows is {accuracy:.1%}, no better than chance. Check that the labels "
+            "are in the rows' order, and count the columns from 0."
         )
 
 
-def _read_labels(
-    source: Source, hints: Hints, split: str, num_rows: int
-) -> tuple[np.ndarray, checks.Locate | None]:
-    with _opened(source) as content:
-        if isinstance(content, np.ndarray):
-            return content, None
-        if isinstance(content, Mapping):
-            return arrays.read_labels(content, split), None
-        return tables.read_labels(content, hints, num_rows)
+def _ids(sheet: Sheet, hints: Hints, *others: Sheet) -> np.ndarray | None:
+    found = [column for each in (sheet, *others) for column in columns.ids(each, hints)]
+    if hints.id_column is not None and not found and sheet.has_names:
+        columns.find(sheet, hints.id_column, "id column")
+    return rows.id_texts(found[0]) if found else None
 
 
-@contextlib.contextmanager
-def _opened(source: Source) -> Iterator[np.ndarray | Mapping[str, Any] | IO[bytes]]:
-    """An array, named arrays, or the open file of a table."""
-    if not is_path(source):
-        yield source if isinstance(source, Mapping) else checks.as_array(cast(ArrayLike, source), "arrays")
-        return
-    with _naming(str(source)), cast(IO[bytes], as_path(source).open("rb")) as file:
-        if not file.seekable():
-            raise UserError("It is a pipe, which cannot be read twice. Save it to a file first.")
-        magic = file.read(8)
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        if not magic:
-            raise UserError("It is empty. Save the predictions again.")
-        if magic.startswith(_PICKLES):
-            raise UserError(arrays.PICKLE_REFUSAL)
-        for start, remedy in _OTHER_FORMATS.items():
-            if magic.startswith(start):
-                raise UserError(f"It is {remedy}.")
-        if magic.startswith(b"\x93NUM"):
-            yield arrays.read_npy(file)
-        elif magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            yield arrays.Archive(file)
-        else:
-            check_size(0, 0, size)
-            yield file
+def _assumed(name: str, reading: Reading) -> str:
+    return f"Read {name} as {reading}" + f", {reading.reason}" * bool(reading.reason) + "."
+
+
+def _open(
+    source: Source, name: str, hints: Hints, files: contextlib.ExitStack, beside: Sheet | None = None
+) -> dict[str, Sheet]:
+    given = [hints.label_column, hints.id_column, beside and beside.is_table and beside.columns[0].name]
+    headings = names.LABELS | {names.key(text) for text in given if text}
+
+    def is_heading(cell: str) -> bool:
+        is_word = not any(map(str.isdecimal, cell))
+        return names.key(cell) in headings or (
+            is_word and (names.is_id(cell) or bool(names.parse(cell).stem))
+        )
+
+    with _naming(name):
+        return rows.splits(open_sheet(source, is_heading, files), hints)
+
+
+def _first(parts: Mapping[str, Sheet], *choices: str) -> str:
+    return next(split for split in choices if split in parts)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,11 @@ from mitjax.calibration.comparison import compare
 from mitjax.calibration.predictions import ModelPredictions
 from mitjax.calibration.summary import summarize_predictions
 from mitjax.errors import UserError
-from mitjax.formats.load import Source, as_path, is_path, load
-from mitjax.formats.raw import Hints
+from mitjax.formats.load import Hints, Source, as_path, is_path, load
 from mitjax.runs.folder import CONFIG, LOGITS, RunFolder
 from mitjax.runs.identity import identity
 
-_SUFFIXES = (".npz", ".npy", ".csv", ".tsv")
+_SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
 _MAX_DEPTH = 4
 _SAME_RESULTS = ("dataset", "backbone", "method", "n_train", "data_fingerprint")
 
@@ -28,6 +27,10 @@ def calibration_report(
     kind: str | None = None,
     classes: Sequence[str] | None = None,
     label_column: str | None = None,
+    score_columns: Sequence[str] | None = None,
+    prediction_column: str | None = None,
+    positive: str | None = None,
+    id_column: str | None = None,
     num_bins: int = 15,
 ) -> dict[str, Any]:
     """What `mitjax calibrate --json` prints. The arguments are that command's.
@@ -36,9 +39,8 @@ def calibration_report(
     Bad input raises a ValueError.
     """
     checks.check_num_bins(num_bins)
-    return report(
-        load_model(predictions, labels, val, val_labels, Hints(kind, classes, label_column)), num_bins
-    )
+    hints = Hints(kind, classes, label_column, score_columns, prediction_column, positive, id_column)
+    return report(load_model(predictions, labels, val, val_labels, hints), num_bins)
 
 
 def compare_models(
@@ -52,6 +54,10 @@ def compare_models(
     kind: str | None = None,
     classes: Sequence[str] | None = None,
     label_column: str | None = None,
+    score_columns: Sequence[str] | None = None,
+    prediction_column: str | None = None,
+    positive: str | None = None,
+    id_column: str | None = None,
     num_bins: int = 15,
 ) -> dict[str, Any]:
     """What `mitjax compare --json` prints. The arguments are that command's.
@@ -65,7 +71,7 @@ def compare_models(
             raise UserError(
                 "Each seed needs its own validation scores. Save them in its file as `val_logits`."
             )
-    hints = Hints(kind, classes, label_column)
+    hints = Hints(kind, classes, label_column, score_columns, prediction_column, positive, id_column)
     models = [
         [
             load(seed, labels, val, val_labels, hints, name=f"{side}[{index}]" if len(seeds) > 1 else side)

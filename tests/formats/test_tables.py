@@ -11,8 +11,7 @@ from pytest import approx
 from scipy.special import softmax
 
 from mitjax.errors import UserError
-from mitjax.formats.load import load
-from mitjax.formats.raw import Hints
+from mitjax.formats.load import Hints, load
 from tests.calibration.helpers import simulate
 
 LOGITS, LABELS = simulate(30, 3)

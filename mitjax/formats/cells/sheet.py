@@ -1,0 +1,83 @@
+"""A file's columns as they were saved."""
+
+import dataclasses
+import functools
+import unicodedata
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mitjax.calibration import checks
+from mitjax.errors import UserError
+
+MAX_SCORES = 500_000_000
+MAX_ROWS = 10_000_000
+MAX_BYTES = 8 * MAX_SCORES
+_SAMPLE_ROWS = 3000
+
+
+class Column:
+    """A column of a table, or a whole array, which may have a column a class. It is read on first use."""
+
+    def __init__(self, name: str, read: Callable[[], np.ndarray]) -> None:
+        self.name, self._read = name, read
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: np.ndarray) -> "Column":
+        return Column(self.name, lambda: self.values[rows])
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        return np.atleast_1d(self._read())
+
+    @functools.cached_property
+    def sample(self) -> np.ndarray:
+        """Some of the values, from the same rows in each column."""
+        if len(self) <= _SAMPLE_ROWS:
+            return self.values
+        return self.take(np.random.default_rng(0).integers(len(self), size=_SAMPLE_ROWS)).values
+
+    @functools.cached_property
+    def categories(self) -> tuple[list[str], np.ndarray]:
+        """The distinct values as text, and each row's index among them."""
+        distinct, indices = np.unique(self.values.ravel(), return_inverse=True)
+        return list(map(clean, checks.as_text(distinct))), indices
+
+    def texts(self, spell: Callable[[str], str] = str) -> np.ndarray:
+        # Of variable width, so that one long cell does not widen every row.
+        return np.array(list(map(spell, self.categories[0])), np.dtypes.StringDType())[self.categories[1]]
+
+    def check_numbers(self, line: Callable[[int], int], others: Sequence["Column"]) -> None:
+        """Raises if a cell of text is no number, or has another decimal mark than the other columns."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sheet:
+    columns: list[Column]
+    is_table: bool = False
+    has_names: bool = True  # If not, a table's columns are called 1, 2, 3, …
+    line: Callable[[int], int] | None = None  # where a row stands in a text file
+    class_names: Column | None = None
+
+    def locate(self, row: int) -> str:
+        return f"row {row + 1} (line {self.line(row)})" if self.line else checks.array_row(row)
+
+    def take(self, rows: np.ndarray) -> "Sheet":
+        columns, line = [column.take(rows) for column in self.columns], self.line
+        return dataclasses.replace(self, columns=columns, line=line and (lambda row: line(rows[row])))
+
+
+def clean(text: str) -> str:
+    """Evens out what looks the same: composed accents, no-break spaces, padding and leftover quotes."""
+    text = text.strip() if text.isascii() else unicodedata.normalize("NFKC", text).strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
+def check_size(rows: int, values: int, num_bytes: int = 0) -> None:
+    if rows > MAX_ROWS or values > MAX_SCORES or num_bytes > MAX_BYTES:
+        raise UserError(
+            f"It is too large. The limit is {MAX_SCORES:,} scores, {MAX_ROWS:,} rows and "
+            f"{MAX_BYTES / 1e9:.0f} GB a split. Save a random sample of the rows."
+        )

@@ -1,0 +1,132 @@
+"""The names that people give to columns, arrays and classes."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mitjax.formats.cells.sheet import clean
+from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The first set that a file uses holds its label: beside `true_label`, `label` is the prediction.
+LABEL_RANKS = (
+    _set("truelabel truelabels trueclass ytrue truth groundtruth gt gtlabel actual actuallabel actualclass")
+    | _set("gold goldlabel observed obs"),
+    _set("label labels target targets class labelid labelids classid labelindex classindex"),
+    _set("true y"),
+)
+LABELS = frozenset().union(*LABEL_RANKS)
+PREDICTED = _set("pred preds predlabel predlabels predclass predicted prediction predictions ypred ypreds")
+PREDICTED |= _set("predictedlabel predictedlabels predictedclass predictionlabel yhat top1 argmax")
+NEGATIONS = _set("neg negative no non not false")
+SPLITS = {"test": "test", **dict.fromkeys(_set("val valid validation dev calib calibration"), "val")}
+_IDS = _set("uid uuid file filepath path image img sample example rowid imageid sampleid exampleid")
+_KINDS = {
+    **dict.fromkeys(_set("logit logits logodds logprob logprobs logproba logprobabilities"), LOGITS),
+    **dict.fromkeys(_set("probabilities probability probs prob proba probas p softmax"), PROBABILITIES),
+    **dict.fromkeys(_set("score scores output outputs oof pred preds prediction predictions yhat"), ""),
+    **dict.fromkeys(_set("confidence confidences conf"), ""),
+}
+_SCORE_WORDS = "|".join(sorted(_KINDS.keys() | _set("y predict predicted class max top top1"), reverse=True))
+_CUTS = re.compile(r"[\s_.:]+|(?<![\s_.:])-|[(\[](y=)?|(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])(?=\d)")
+
+
+class Classes:
+    """Finds a class as it is spelled or, if that leaves no doubt, in another spelling or letter case."""
+
+    def __init__(self, classes: Iterable[str]) -> None:
+        self._exact = {clean(name): index for index, name in enumerate(classes)}
+        self._loose: dict[str, int | None] = {}
+        for name, index in self._exact.items():
+            form = canonical(name).casefold()
+            self._loose[form] = None if form in self._loose else index
+
+    def __contains__(self, text: str) -> bool:
+        return self.index(text) is not None
+
+    def index(self, text: str) -> int | None:
+        return self._exact.get(clean(text), self._loose.get(canonical(clean(text)).casefold()))
+
+    def order_of(self, wanted: Sequence[str]) -> list[int] | None:
+        """Where each of those stands here, if all do."""
+        found = [index for index in map(self.index, wanted) if index is not None]
+        return found if len(set(found)) == len(wanted) else None
+
+
+class Name(NamedTuple):
+    """`y_prob_cat` has the stem `yprob` and the rest `cat`; `V3` has `v` and `3`; `cat` has only a rest."""
+
+    stem: str
+    rest: str
+    kind: str | None = None  # "" for a score of either kind, and None for a name that is no score's
+
+    @property
+    def is_confidence(self) -> bool:
+        return not self.rest and re.search("conf|max|top|^predictionscore$", self.stem) is not None
+
+
+def parse(name: str, classes: Classes | None = None) -> Name:
+    classes, bare = classes or Classes([]), name.strip(" .%")
+    if name in classes or is_integer(canonical(name.replace("_", "!"))):
+        return Name("", canonical(name) if name[:1].isdecimal() else name)
+    cuts = [(bare[: cut.start()], bare[cut.end() :], cut[0]) for cut in _CUTS.finditer(bare[:80])]
+    parts = [(start, end[:-1] if mark.startswith(("(", "[")) else end) for start, end, mark in cuts]
+    # In `prob_y` or `prob_class_1`, a class may look like a part of the stem.
+    ways = [*(part for part in parts if part[1] in classes), (bare, ""), *parts[::-1]]
+    for stem, rest in [*ways, *(part[::-1] for part in parts)]:
+        found = re.findall(_SCORE_WORDS, key(stem))
+        if "".join(found) == key(stem) and (kinds := [_KINDS[word] for word in found if word in _KINDS]):
+            return Name(key(stem), rest, min(filter(None, kinds), default=""))
+    numbered = re.fullmatch(r"(\D+?)(\d{1,4})\W*", name)
+    return Name(key(numbered[1]), str(int(numbered[2]))) if numbered else Name("", name)
+
+
+def canonical(label: str) -> str:
+    """One spelling for the class 1, 1.0, 1,0, TRUE and Hugging Face's LABEL_1."""
+    try:
+        number = float(label.removeprefix("LABEL_").replace(",", ".").replace("−", "-").replace("_", "!"))
+    except ValueError:
+        return {"false": "0", "true": "1"}.get(label.casefold(), label)
+    return str(int(number)) if number.is_integer() and abs(number) < 2**53 else label
+
+
+def no_and_yes(classes: Iterable[str]) -> list[str] | None:
+    """Two classes in their natural order, if they have one."""
+    pair = sorted(classes, key=str.casefold)
+    if set(pair) <= {"0", "1"}:
+        return ["0", "1"]
+    return pair if list(map(str.casefold, pair)) in (["no", "yes"], ["negative", "positive"]) else None
+
+
+def numbers(count: int, start: int = 0) -> list[str]:
+    return list(map(str, range(start, start + count)))
+
+
+def is_integer(text: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,18}", text) is not None
+
+
+@functools.lru_cache(2**16)
+def words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", clean(name)).casefold()))
+
+
+def key(name: str) -> str:
+    """`True Label`, `true_label` and R's `true.label` are one name, and so are `y_test` and `y`."""
+    return "".join(word for word in words(name) if word not in SPLITS or len(words(name)) == 1)
+
+
+def is_index(name: str) -> bool:
+    """Whether it is what pandas or R call the numbers that they give to rows."""
+    return re.fullmatch(r"|index|idx|row|rownames|(index)?level0|unnamed\d+", key(name)) is not None
+
+
+def is_id(name: str) -> bool:
+    parts = set(words(name))
+    is_about_classes = parts & {"label", "class", "target", "pred", "predicted", "true"}
+    return not is_about_classes and (key(name).removesuffix("name") in _IDS or bool(parts & {"id", "ids"}))

@@ -1,0 +1,165 @@
+"""Which rows belong together: the splits of a file, and labels that come in a file of their own."""
+
+import contextlib
+import dataclasses
+import re
+
+import numpy as np
+
+from mitjax.calibration import checks
+from mitjax.errors import UserError
+from mitjax.formats.cells.opening import Pickled
+from mitjax.formats.cells.sheet import Column, Sheet
+from mitjax.formats.meaning import columns, names
+from mitjax.formats.meaning.hints import Hints
+from mitjax.text import shortlist
+
+
+def splits(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
+    """The sheet's parts under `"test"`, `"val"` and, where the file does not say, `""`."""
+    if sheet.is_table:
+        return _split_rows(_with_one_label(sheet))
+    listed = next((c for c in sheet.columns if names.key(c.name) in ("classnames", "classes")), None)
+    parts: dict[str, list[Column]] = {}
+    for column in (column for column in sheet.columns if column is not listed):
+        split = next(filter(None, map(names.SPLITS.get, names.words(column.name))), "")
+        parts.setdefault(split, []).append(column)
+    flagged = set(map(names.key, hints.score_columns or ()))
+    roles = {split: {names.key(column.name) for column in part} for split, part in parts.items()}
+    scored = {s for s in parts if any(r in flagged or names.parse(r)[1:] in _PLAIN for r in roles[s])}
+    labelled = {split for split in parts if roles[split] & names.LABELS}
+    # As in scikit-learn's `y_test, y_prob`, only some of a split's arrays may bear its name.
+    both = {"", main := "test" if "test" in parts else "val"}
+    if both <= parts.keys() and not (both <= scored or both <= labelled):
+        parts[main] += parts.pop("")
+        scored |= {main} if "" in scored else set()
+    if scored and (bare := labelled - scored - {""}):
+        raise UserError(f"It has {min(bare)} labels but no `{min(bare)}_logits` or probabilities. Add them.")
+    kept = {split: part for split, part in parts.items() if split in scored or not scored} or {"": []}
+    return {
+        split: dataclasses.replace(sheet, columns=part, class_names=listed) for split, part in kept.items()
+    }
+
+
+_PLAIN = [("", ""), ("", "logits"), ("", "probabilities")]
+
+
+def _split_rows(sheet: Sheet) -> dict[str, Sheet]:
+    found = [
+        c for c in sheet.columns if names.key(c.name) in ("split", "subset") and not columns.is_numeric(c)
+    ]
+    if not found:
+        return {"": sheet}
+    marks = found[0].texts(lambda text: names.SPLITS.get(names.key(text), ""))
+    if (row := checks.first(marks == "")) is not None:
+        raise UserError(
+            f"The split in {sheet.locate(row)} is {found[0].texts()[row][:40]!r}. Keep only rows marked `val` "
+            "or `test`, or remove that column."
+        )
+    return {split: sheet.take(np.flatnonzero(marks == split)) for split in ("test", "val") if split in marks}
+
+
+def _with_one_label(sheet: Sheet) -> Sheet:
+    """Turns the one-hot columns `label_0, label_1, …` into one array."""
+    parsed = {column: names.parse(column.name) for column in sheet.columns}
+    hot = [c for c, name in parsed.items() if name.stem in names.LABELS and name.rest.isdecimal()]
+    if len(hot) < 2 or any(map(columns.fractions, hot)) or columns.named(sheet.columns, names.LABELS):
+        return sheet
+    hot.sort(key=lambda column: int(parsed[column].rest))
+    label = Column(
+        "label", lambda: checks.as_labels(columns.matrix(hot, "values"), len(hot), None, sheet.locate)
+    )
+    return dataclasses.replace(sheet, columns=[*(c for c in sheet.columns if c not in hot), label])
+
+
+def id_texts(column: Column) -> np.ndarray | None:
+    with contextlib.suppress(Pickled):
+        return column.texts(lambda text: re.sub(r"^(\d+)\.0$", r"\1", text) if text.endswith(".0") else text)
+    return None
+
+
+def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Sheet]:
+    """The labels in the order of the scores, and the rows of their sheet that they came from."""
+    keys = _keys(scores, labels, hints) if labels.has_names and scores.has_names else None
+    if keys and (rows := _join(*keys, scores, is_asked=hints.id_column is not None)) is not None:
+        labels = labels.take(rows)
+    elif labels.is_table and not labels.has_names:
+        labels = _without_heading(labels, len(scores.columns[0]))
+    taken = [*columns.ids(labels, hints), *(keys or ())]
+    # Kaggle's solutions mark each row's usage as public or private.
+    found = [c for c in columns.unindexed(labels) if c not in taken and names.key(c.name) != "usage"]
+    if hints.label_column is not None and (labels.has_names or labels.is_table):
+        found = [columns.find(labels, hints.label_column, "label column")]
+    found = columns.named(found, *names.LABEL_RANKS) or found
+    if len(found) > 1 and labels.is_table and all(columns.classes_in(c).keys() <= {"0", "1"} for c in found):
+        positions = checks.as_labels(columns.matrix(found, "values"), len(found), locate=labels.locate)
+        headings = [column.name for column in found]
+        by_name = labels.has_names and names.Classes(c.name for c in scores.columns).order_of(headings)
+        found = [Column("", lambda: np.array(headings)[positions] if by_name else positions)]
+    if len(found) != 1:
+        rivals = shortlist([column.name for column in found or labels.columns])
+        raise UserError(f"Any of {rivals} could hold the labels. Name the right one with --label-column.")
+    return found[0], labels
+
+
+def _keys(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Column] | None:
+    """The column of each sheet that identifies its rows."""
+    ours, theirs = (columns.ids(sheet, hints) or columns.ids(sheet, Hints()) for sheet in (scores, labels))
+    shared = [(a, b) for a in ours for b in theirs if names.key(a.name) == names.key(b.name)]
+    if shared:  # A patient's id recurs, and an image's does not.
+        return max(shared, key=lambda pair: len(pair[1].categories[0]))
+    first = scores.columns[0], labels.columns[0]
+    if (
+        labels.is_table
+        and labels.columns[1:]
+        and first[0].name == first[1].name
+        and not columns.fractions(first[0])
+    ):
+        if len(first[1].categories[0]) == len(first[1]) and names.key(first[0].name) not in names.LABELS:
+            return first
+    return (ours[0], theirs[0]) if ours and theirs else None
+
+
+def _join(ours: Column, theirs: Column, scores: Sheet, is_asked: bool) -> np.ndarray | None:
+    """The row of labels for each row of scores, or None if they are paired by position."""
+    wanted, offered = (
+        column.texts(names.canonical if columns.is_numeric(column) else str).tolist()
+        for column in (ours, theirs)
+    )
+    if wanted == offered:
+        return None
+    row_of = {text: row for row, text in enumerate(offered)}
+    rows = np.array([row_of.get(text, -1) for text in wanted])
+    # pandas numbers the rows of a bare array afresh, which says nothing about them.
+    if (
+        not is_asked
+        and names.is_index(ours.name)
+        and (columns.counts_rows(ours) or columns.counts_rows(theirs))
+    ):
+        if (rows < 0).any():
+            return None
+        raise UserError(
+            "Its index is in another order than that of the scores. To join the rows by it, call it `id` in "
+            "both files. To pair them by position, remove it from one file."
+        )
+    if (row := checks.first(rows < 0)) is not None:
+        raise UserError(
+            f"It has no label for the id {wanted[row][:60]!r}, in {scores.locate(row)} of the scores. Give the "
+            "same examples' labels, or name the shared column with --id-column."
+        )
+    if len(row_of) < len(offered):
+        repeated = next(text for row, text in enumerate(offered) if row_of[text] != row)
+        raise UserError(f"It has the id {repeated[:60]!r} twice. Name distinct ids with --id-column.")
+    return rows
+
+
+def _without_heading(labels: Sheet, num_rows: int) -> Sheet:
+    """Above labels that are names, only the count of rows tells a heading from a label."""
+    texts = labels.columns[-1].texts()
+    if len(texts) == num_rows + 1 and texts[0] == "0":
+        raise UserError(
+            f"It has {len(texts):,} labels for {num_rows:,} rows of scores. If the first, 0, is the heading "
+            "that pandas gives an unnamed column, change it to `label`."
+        )
+    is_heading = len(texts) == num_rows + 1 and np.isnan(labels.columns[-1].values[0])
+    return labels.take(np.arange(1, len(texts))) if is_heading and texts[0] not in texts[1:] else labels

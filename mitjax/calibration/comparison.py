@@ -91,12 +91,23 @@ def _check_same_rows(first: ModelPredictions, second: ModelPredictions) -> None:
             f"The test labels differ: {first.name} has {len(first.test):,} rows and {second.name} has "
             f"{len(second.test):,}. {remedy}"
         )
+    if first.ids is not None and second.ids is not None and set(first.ids) & set(second.ids):
+        if (row := checks.first(first.ids != second.ids)) is not None:
+            raise UserError(
+                f"The ids of {first.name} and {second.name} cannot be joined: in {checks.array_row(row)} they "
+                f"are {first.ids[row][:60]!r} and {second.ids[row][:60]!r}. Give the same examples, each once."
+            )
     labels = [first.test.labels, second.test.labels]
-    if first.class_names and second.class_names:
-        # Two tables may list the same classes in different orders.
-        names = [np.char.lower(model.class_names or []) for model in (first, second)]
-        if set(names[0]) & set(names[1]):
-            labels = [known[indices] for known, indices in zip(names, labels, strict=True)]
+    # Two tables may list the same classes in different orders, or in another letter case.
+    names = [
+        np.array(m.class_names or range(m.test.labels.max() + 1), str)
+        for m in (first, second)
+        if m.class_names
+    ]
+    if len(names) == 2 and not set(names[0]) & set(names[1]):
+        names = list(map(np.char.lower, names))
+    if len(names) == 2 and set(names[0]) & set(names[1]):
+        labels = [known[indices] for known, indices in zip(names, labels, strict=True)]
     differs = labels[0] != labels[1]
     if (row := checks.first(differs)) is not None:
         raise UserError(

@@ -131,6 +131,17 @@ class ModelPredictions:
     warnings: list[str]
     ids: np.ndarray | None = None  # of the test rows, as strings
 
+    def in_order_of(self, other: "ModelPredictions") -> "ModelPredictions":
+        """With the test rows in the other's order, if both have the same ids, each once."""
+        if self.ids is None or other.ids is None:
+            return self
+        row_of = {name: row for row, name in enumerate(self.ids.tolist())}
+        if len(row_of) < len(self.ids) or sorted(row_of) != sorted(other.ids.tolist()):
+            return self
+        rows = np.array([row_of[name] for name in other.ids.tolist()])
+        test = type(self.test)(**{name: values[rows] for name, values in vars(self.test).items()})
+        return dataclasses.replace(self, test=test, ids=other.ids)
+
 
 def log_softmax(logits: Any) -> Any:
     """In NumPy for NumPy's arrays and in JAX for JAX's, so that a calibrator is written once for both."""

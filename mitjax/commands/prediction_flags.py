@@ -21,7 +21,9 @@ def add_hint_options(parser: argparse.ArgumentParser) -> None:
     add("--kind", choices=KINDS, help="what the scores are (default: by their names and values)")
     add("--classes", metavar="A,B,...", type=_list, help="the label of each column of scores, in order")
     add("--label-column", metavar="NAME", help="the column or array that holds the true labels")
-    add("--score-columns", metavar="A,B,...", type=_list, help="those that hold scores, in the classes' order")
+    add(
+        "--score-columns", metavar="A,B,...", type=_list, help="those that hold scores, in the classes' order"
+    )
     add("--prediction-column", metavar="NAME", help="the predicted class, whose confidence the one score is")
     add("--positive", metavar="CLASS", help="the class whose score a single column holds")
     add("--id-column", metavar="NAME", help="joins the labels to the scores, and is carried into outputs")

@@ -14,7 +14,8 @@ from mitjax.errors import UserError
 from mitjax.formats.cells.opening import Source, as_path, is_path, open_sheet
 from mitjax.formats.cells.sheet import Sheet
 from mitjax.formats.meaning import columns, kinds, names, rows, values
-from mitjax.formats.meaning.decision import Known, Question, Reading, decide
+from mitjax.formats.meaning.decision import decide
+from mitjax.formats.meaning.reading import Question, Reading
 from mitjax.formats.meaning.hints import KINDS, LOGITS, Hints
 from mitjax.formats.overlap import shares_rows
 
@@ -90,12 +91,12 @@ def load_scores(
 ) -> Scores:
     """Scores that need no labels, with their columns in the order of the expected classes."""
     hints, name = hints or Hints(), str(source) if is_path(source) else "the arrays"
-    known = Known(expected_class_names or names.numbers(expected_classes or 0), expected_kind)
+    known = list(expected_class_names or names.numbers(expected_classes or 0))
     with contextlib.ExitStack() as files:
         parts = _open(source, name, hints, files)
         sheet = parts[_first(parts, "test", "", "val")]
         with _naming(name):
-            reading = decide(Question(sheet, hints, known, needs_label=False))
+            reading = decide(Question(sheet, hints, known, expected_kind, needs_label=False))
             if reading.prediction is not None:
                 raise UserError(_ONLY_TOP)
             if expected_kind not in (None, reading.kind):
@@ -116,11 +117,11 @@ def _labelled(
     like: ModelPredictions | None = None,
 ) -> ModelPredictions:
     """One split. Validation rows are read `like` the test rows, with the classes in the same order."""
-    split, known, label, label_sheet, place = "test", Known(), None, sheet, name
+    split, known, label, label_sheet, place = "test", [], None, sheet, name
     if like is not None:
         if not isinstance(like.test, Predictions):
             raise UserError(f"Cannot fit on {name} for {like.name}.\n{_ONLY_TOP}")
-        split, known = "val", Known(like.class_names or names.numbers(like.test.num_classes), like.kind)
+        split, known = "val", list(like.class_names or names.numbers(like.test.num_classes))
     if labels is not None:
         label_name = str(labels) if is_path(labels) else "the labels"
         parts = _open(labels, label_name, hints, files, beside=sheet)
@@ -128,7 +129,7 @@ def _labelled(
             label, label_sheet = rows.labels_for(sheet, parts[_first(parts, split, "", *parts)], hints)
         place += f" with the labels in {labels}" * is_path(labels)
     with _naming(place):
-        reading = decide(Question(sheet, hints, known, label))
+        reading = decide(Question(sheet, hints, known, like.kind if like else None, label))
         assert reading.label is not None
         found: TopLabel
         classes: Sequence[str] | None
@@ -152,10 +153,10 @@ def _labelled(
 
 
 def _in_order(
-    reading: Reading, sheet: Sheet, known: Known
+    reading: Reading, sheet: Sheet, known: list[str]
 ) -> tuple[np.ndarray, list[int], Sequence[str] | None]:
     """The scores in the known classes' order, or else with a positive class second; that order; the names."""
-    classes = list(known.classes or sorted(reading.classes, key=lambda text: text == reading.positive))
+    classes = known or sorted(reading.classes, key=lambda text: text == reading.positive)
     scores, order = values.scores_of(reading, sheet), values.order_for(reading.classes, classes)
     scores = scores if order == sorted(order) else scores[:, order]
     return scores, order, None if classes == names.numbers(len(classes)) else classes

@@ -79,7 +79,8 @@ def compare_models(
         ]
         for side, seeds, val in zip("AB", sides, (val_a, val_b), strict=True)
     ]
-    return compare(models[0], models[1], num_bins)
+    seeds_a, seeds_b = ([model.in_order_of(models[0][0]) for model in side] for side in models)
+    return compare(seeds_a, seeds_b, num_bins)
 
 
 def load_model(

@@ -25,6 +25,9 @@ class Column:
     def __len__(self) -> int:
         return len(self.values)
 
+    def __bool__(self) -> bool:
+        return True
+
     def take(self, rows: np.ndarray) -> "Column":
         return Column(self.name, lambda: self.values[rows])
 

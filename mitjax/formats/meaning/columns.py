@@ -96,7 +96,26 @@ def agreement(one: Column, other: Column) -> float:
     return np.equal(*(c.texts(lambda text: names.canonical(text).casefold()) for c in (one, other))).mean()
 
 
-def score_groups(parsed: dict[Column, Name], classes: Classes, kind: str) -> Iterator[list[Group]]:
+def like(predicted: Column, candidates: Group) -> Group:
+    """The other columns that hold much the same classes, with the one that agrees best first."""
+    others = [
+        c for c in candidates if names.key(c.name) not in names.PREDICTED | {"fold", "kfold", "correct"}
+    ]
+    shares = {column: agreement(column, predicted) for column in others if column is not predicted}
+    return sorted(filter(shares.get, shares), key=lambda column: -shares[column])
+
+
+def as_labels(column: Column) -> Column:
+    """One label a row, from a row or column vector or from one-hot rows."""
+
+    def read() -> np.ndarray:
+        is_flat = column.values.ndim < 2 or column.values.size in column.values.shape
+        return column.values.ravel() if is_flat else checks.as_labels(column.values, width(column))
+
+    return Column(column.name, read) if type(column) is Column else column
+
+
+def score_groups(parsed: dict[Column, Name], classes: Classes, kind: str | None) -> Iterator[list[Group]]:
     """Groups of columns that may be the scores, in three steps of falling certainty.
 
     1. Every class's score, where the names or the sums prove it.
@@ -107,14 +126,14 @@ def score_groups(parsed: dict[Column, Name], classes: Classes, kind: str) -> Ite
     """
 
     def preferred(groups: list[Group]) -> list[Group]:
-        wanted = [group for group in groups if parsed[group[0]].kind == kind]
+        wanted = [group for group in groups if parsed[group[0]].kind == (kind or LOGITS)]
         return wanted or [group for group in groups if parsed[group[0]].kind] or groups
 
     families: dict[str, Group] = defaultdict(list)
     for column, name in parsed.items():
         if name.rest and width(column) == 1:
             families[name.stem].append(column)
-    proven = [[c] for c, name in parsed.items() if width(c) > 1 and name.kind is not None and not name.rest]
+    proven = [[c] for c, name in parsed.items() if width(c) > 1 and name.is_plain]
     numbered, others = [], []
     for stem, members in families.items():
         counted = [c for c in members if names.is_integer(parsed[c].rest)]
@@ -143,11 +162,11 @@ def score_groups(parsed: dict[Column, Name], classes: Classes, kind: str) -> Ite
 
     singles = [c for c in parsed if width(c) == 1]
     in_range = [c for c in singles if fractions(c) > 0.05 and kinds.in_range(matrix([c])).mean() > 0.9]
-    plain = [c for c in singles if parsed[c].kind is not None and not parsed[c].rest]
+    plain = [c for c in singles if parsed[c].is_plain]
     # `churn_probability` is a score, and `credit_score` is not.
     qualified = [c for c in singles if parsed[c].rest and parsed[c].kind == LOGITS]
     qualified += [c for c in in_range if parsed[c].rest and parsed[c].kind == PROBABILITIES]
-    plain = [c for c in plain if parsed[c].kind == kind == LOGITS] or plain
+    plain = [c for c in plain if parsed[c].kind == (kind or LOGITS)] or plain
     yield numbered + [[column] for column in plain + qualified]
 
     measured = [column for column in singles if fractions(column) > 0.05]

@@ -21,6 +21,10 @@ class Hints:
     positive: str | None = None
     id_column: str | None = None
 
+    @property
+    def is_single(self) -> bool:
+        return self.positive is not None or self.prediction_column is not None
+
     def __post_init__(self) -> None:
         if self.kind not in (None, *KINDS):
             raise unknown("kind", str(self.kind), KINDS)

@@ -66,14 +66,22 @@ class Name(NamedTuple):
     kind: str | None = None  # "" for a score of either kind, and None for a name that is no score's
 
     @property
-    def is_confidence(self) -> bool:
+    def is_plain(self) -> bool:
+        return self.kind is not None and not self.rest
+
+    @property
+    def is_top(self) -> bool:
+        """Whether it is named as the predicted class's confidence."""
         return not self.rest and re.search("conf|max|top|^predictionscore$", self.stem) is not None
 
 
+@functools.lru_cache(2**16)
 def parse(name: str, classes: Classes | None = None) -> Name:
     classes, bare = classes or Classes([]), name.strip(" .%")
-    if name in classes or is_integer(canonical(name.replace("_", "!"))):
-        return Name("", canonical(name) if name[:1].isdecimal() else name)
+    if is_integer(number := canonical(name.replace("_", "!"))) and name[-1].isdecimal():
+        return Name("", number)
+    if name in classes:
+        return Name("", name)
     cuts = [(bare[: cut.start()], bare[cut.end() :], cut[0]) for cut in _CUTS.finditer(bare[:80])]
     parts = [(start, end[:-1] if mark.startswith(("(", "[")) else end) for start, end, mark in cuts]
     # In `prob_y` or `prob_class_1`, a class may look like a part of the stem.
@@ -116,9 +124,9 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", clean(name)).casefold()))
 
 
-def key(name: str) -> str:
+def key(name: str, between: str = "") -> str:
     """`True Label`, `true_label` and R's `true.label` are one name, and so are `y_test` and `y`."""
-    return "".join(word for word in words(name) if word not in SPLITS or len(words(name)) == 1)
+    return between.join(word for word in words(name) if word not in SPLITS or len(words(name)) == 1)
 
 
 def is_index(name: str) -> bool:

@@ -23,10 +23,11 @@ def splits(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
     parts: dict[str, list[Column]] = {}
     for column in (column for column in sheet.columns if column is not listed):
         split = next(filter(None, map(names.SPLITS.get, names.words(column.name))), "")
-        parts.setdefault(split, []).append(column)
+        is_label = names.key(column.name) in {*names.LABELS, names.key(hints.label_column or "label")}
+        parts.setdefault(split, []).append(columns.as_labels(column) if is_label else column)
     flagged = set(map(names.key, hints.score_columns or ()))
     roles = {split: {names.key(column.name) for column in part} for split, part in parts.items()}
-    scored = {s for s in parts if any(r in flagged or names.parse(r)[1:] in _PLAIN for r in roles[s])}
+    scored = {s for s in parts if any(role in flagged or names.parse(role).is_plain for role in roles[s])}
     labelled = {split for split in parts if roles[split] & names.LABELS}
     # As in scikit-learn's `y_test, y_prob`, only some of a split's arrays may bear its name.
     both = {"", main := "test" if "test" in parts else "val"}
@@ -39,9 +40,6 @@ def splits(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
     return {
         split: dataclasses.replace(sheet, columns=part, class_names=listed) for split, part in kept.items()
     }
-
-
-_PLAIN = [("", ""), ("", "logits"), ("", "probabilities")]
 
 
 def _split_rows(sheet: Sheet) -> dict[str, Sheet]:
@@ -99,7 +97,7 @@ def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Shee
     if len(found) != 1:
         rivals = shortlist([column.name for column in found or labels.columns])
         raise UserError(f"Any of {rivals} could hold the labels. Name the right one with --label-column.")
-    return found[0], labels
+    return columns.as_labels(found[0]), labels
 
 
 def _keys(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Column] | None:

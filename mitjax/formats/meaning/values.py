@@ -9,7 +9,7 @@ from mitjax.calibration.predictions import TopLabel
 from mitjax.errors import UserError
 from mitjax.formats.cells.sheet import Column, Sheet
 from mitjax.formats.meaning import columns, kinds, names
-from mitjax.formats.meaning.decision import Reading
+from mitjax.formats.meaning.reading import Reading
 from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES
 from mitjax.formats.meaning.names import Classes, is_integer, numbers
 from mitjax.text import shortlist
@@ -49,7 +49,7 @@ def labels_of(reading: Reading, label: Column, locate: checks.Locate) -> np.ndar
         return np.array(found, np.int64)[rows]
     text = names.canonical(texts[rows[row]])
     fault = f"{text[:60]!r}, which is no known class. The classes are {shortlist(classes)}"
-    if reading.by_position and is_integer(text):
+    if (reading.by_position or classes == numbers(len(classes))) and is_integer(text):
         fault = f"{text}, out of range for {len(classes)} classes (0 to {len(classes) - 1})"
         fault += ". The labels may be 1-based" * (int(text) == len(classes))
     remedy = "Correct it, or give the label of each column of scores, in order, with --classes"
@@ -81,11 +81,15 @@ def top_label(
     locate: checks.Locate,
 ) -> tuple[TopLabel, list[str] | None]:
     """The rows, and the classes' names unless they are numbers."""
-    ours, theirs = sides = columns.classes_in(true).keys(), columns.classes_in(predicted).keys()
+    sides = columns.classes_in(true), columns.classes_in(predicted)
+    ours, theirs = sides[0].keys(), sides[1].keys()
     # `o` and `O` are two classes, unless the columns share no spelling: then each has its own letter case.
     is_recased = not any(text.upper() != text.lower() for text in ours & theirs)
-    pairs = sorted(map(names.no_and_yes, sides), key=str) if all(map(names.no_and_yes, sides)) else [None]
-    listed = listed or (pairs[-1] if pairs[0] == ["0", "1"] else None)
+    pairs = [names.no_and_yes(text for text, _ in side.most_common(2)) or [] for side in sides]
+    if (
+        not listed and ["0", "1"] in pairs and max(map(len, sides)) < 4
+    ):  # as 0 and 1 beside NEGATIVE and POSITIVE
+        listed = next((pair for pair in pairs if pair != ["0", "1"]), None)
     known = list(listed or (ours if is_recased else ()))
     index, can_count = Classes(known).index, listed and not any(map(is_integer, listed))
 

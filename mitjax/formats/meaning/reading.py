@@ -1,0 +1,67 @@
+"""What the decision is asked, and what it answers."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+
+from mitjax.formats.cells.sheet import Column, Sheet
+from mitjax.formats.meaning import columns, names
+from mitjax.formats.meaning.hints import Hints
+from mitjax.text import shortlist
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    sheet: Sheet
+    hints: Hints
+    # What other rows of the same model have shown. It settles what the sheet leaves open.
+    known_classes: Sequence[str] = ()
+    known_kind: str | None = None
+    label: Column | None = None
+    needs_label: bool = True
+
+    @functools.cached_property
+    def seen(self) -> Counter[str]:
+        return columns.classes_in(self.label)
+
+    @functools.cached_property
+    def classes(self) -> names.Classes:
+        return names.Classes([*(self.hints.classes or self.known_classes), *self.seen])
+
+    @functools.cached_property
+    def free(self) -> list[Column]:
+        return [column for column in columns.unindexed(self.sheet) if column is not self.label]
+
+    def name(self, column: Column) -> names.Name:
+        if self.sheet.is_table and self.sheet.has_names:
+            return names.parse(column.name, self.classes)
+        return names.parse(names.key(column.name, "_") if self.sheet.has_names else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    scores: list[Column]
+    label: Column | None
+    kind: str
+    reason: str = dataclasses.field(default="", compare=False)  # for the kind
+    prediction: Column | None = None  # If set, the one score is the predicted class's.
+    positive: str | None = None  # If set, the one score is this class's.
+    classes: Sequence[str] = ()
+    by_position: bool = False  # whether the labels count the classes from 0, or name them
+    doubts: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # why it is never used unasked
+    warnings: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    def doubted(self, doubt: str, if_so: object = True) -> "Reading":
+        return dataclasses.replace(self, doubts=(*self.doubts, doubt)) if doubt and if_so else self
+
+    def warned(self, warning: str, if_so: object = True) -> "Reading":
+        return dataclasses.replace(self, warnings=(*self.warnings, warning)) if warning and if_so else self
+
+    def __str__(self) -> str:
+        whose = f"{len(self.classes)} classes" if self.positive is None else f"the class {self.positive!r}"
+        meaning = f"{self.kind} of {whose if self.prediction is None else 'the top label'}"
+        roles = {"scores": self.scores, "predictions": [self.prediction], "labels": [self.label]}
+        found = {role: [c.name for c in group if c is not None and c.name] for role, group in roles.items()}
+        places = "; ".join(f"{role} in {shortlist(each, 4)}" for role, each in found.items() if each)
+        return f"{meaning} ({places})" if places else meaning

@@ -1,39 +1,71 @@
-"""Writes probabilities in the forms that mitjax reads."""
+"""Writes probabilities and decisions in forms that mitjax reads again."""
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from mitjax.calibration.predictions import Predictions
 from mitjax.files import atomically
+from mitjax.formats.fitted import Decisions
 
 PROBABILITY_SUFFIXES = (".npz", ".npy", ".csv")
+DECISION_SUFFIXES = (".npz", ".csv")
 
 
 def save_probabilities(
-    path: Path, test: Predictions, temperature: float, classes: Sequence[str] | None, ids: np.ndarray | None
+    path: Path, probabilities: np.ndarray, labels: np.ndarray, classes: Sequence[str] | None, ids: np.ndarray | None
 ) -> None:
-    """The test rows' calibrated probabilities, in a form that `calibrate` reads again."""
-    probabilities, suffix = test.probabilities(temperature), path.suffix.lower()
-    named: dict[str, Any] = {} if ids is None else {"id": ids.tolist()}
+    """Labelled rows. A CSV numbers the classes."""
+    count, suffix = probabilities.shape[1], path.suffix.lower()
     with atomically(path) as partial, partial.open("wb") as file:
         if suffix == ".npy":
-            np.save(file, probabilities)
+            np.save(file, probabilities.astype(np.float32))
         elif suffix == ".npz":
-            names = np.array(classes or range(test.num_classes), dtype=str)
-            np.savez(file, probabilities=probabilities, labels=test.labels, class_names=names, **named)
+            _write_npz(file, classes or range(count), ids, probabilities=probabilities.astype(np.float32), labels=labels)
         else:
-            with io.TextIOWrapper(file, "utf-8", newline="") as text:
-                writer = csv.writer(text, lineterminator="\n")
-                writer.writerow([*named, *(f"prob_{index}" for index in range(test.num_classes)), "label"])
-                for row, label, *name in zip(probabilities, test.labels, *named.values(), strict=True):
-                    writer.writerow([*map(as_cell, name), *map("{:.9g}".format, row.tolist()), label])
+            rows = ([*_figures(row), label] for row, label in zip(probabilities, labels, strict=True))
+            _write_csv(file, [*(f"prob_{index}" for index in range(count)), "label"], rows, ids)
+
+
+def save_decisions(path: Path, decisions: Decisions, classes: Sequence[str] | None, ids: np.ndarray | None) -> None:
+    probabilities, sets, accepted = decisions
+    names = list(classes or map(str, range(probabilities.shape[1])))
+    head = [*(f"prob_{name}" for name in names), "prediction"]
+    head += [f"in_set_{name}" for name in names] * (sets is not None) + ["accepted"] * (accepted is not None)
+
+    def rows() -> Iterator[list[Any]]:
+        for row, values in enumerate(probabilities):
+            flags = [flag for part in (sets, accepted) if part is not None for flag in np.ravel(part[row]).tolist()]
+            yield [*_figures(values), as_cell(names[values.argmax()]), *flags]
+
+    with atomically(path) as partial, partial.open("wb") as file:
+        if path.suffix.lower() == ".npz":
+            _write_npz(file, names, ids, **decisions._asdict())
+        else:
+            _write_csv(file, head, rows(), ids)
 
 
 def as_cell(text: str) -> str:
     """Users' text, such that a spreadsheet does not run it as a formula."""
-    return "'" * (text.startswith(("=", "+", "-", "@")) and not text[1:].isdecimal()) + text
+    return "'" * (text.lstrip().startswith(("=", "+", "-", "@")) and not text[1:].isdecimal()) + text
+
+
+def _figures(values: np.ndarray) -> Iterator[str]:
+    return map("{:.9g}".format, values.tolist())
+
+
+def _write_npz(file: IO[bytes], classes: Sequence[object], ids: np.ndarray | None, **arrays: Any) -> None:
+    arrays |= {"class_names": np.array(classes, str), "id": None if ids is None else ids.tolist()}
+    np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
+
+
+def _write_csv(file: IO[bytes], head: list[str], rows: Iterator[list[Any]], ids: np.ndarray | None) -> None:
+    if ids is not None:
+        head, rows = ["id", *head], ([as_cell(name), *row] for name, row in zip(ids, rows, strict=True))
+    with io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as text:
+        writer = csv.writer(text)
+        writer.writerow(head)
+        writer.writerows(rows)

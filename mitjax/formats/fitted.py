@@ -1,0 +1,121 @@
+"""A fitted calibrator as users hold it: a function of scores in any form, which can be saved and loaded."""
+
+import math
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mitjax.calibration.policy import Policy
+from mitjax.calibration.predictions import ZERO_PROBABILITY, ModelPredictions, Predictions, blocks
+from mitjax.errors import UserError
+from mitjax.files import user_path
+from mitjax.formats import calibrator_file
+from mitjax.formats.calibrator_file import Inputs
+from mitjax.formats.load import Hints, Scores, Source, load_scores
+
+
+class Decisions(NamedTuple):
+    """`sets` and `accepted` are None unless they were fitted."""
+
+    probabilities: np.ndarray
+    sets: np.ndarray | None = None
+    accepted: np.ndarray | None = None
+
+
+class FittedCalibrator:
+    """Call it with a model's scores, to get calibrated probabilities [rows, classes].
+
+    Scores are an array, a table or a path, with the keywords of `calibration_report` where they are needed.
+    They must be of the kind and the classes that were fitted. Under `jax.jit` only their shape is checked.
+
+    Attributes:
+        method: The calibrator's name. After `auto`, it is the one that was chosen.
+        kind: "logits" or "probabilities".
+        class_names: The class of each column; None if the classes were only numbered.
+        warnings: Reasons to distrust the fit.
+    """
+
+    def __init__(self, policy: Policy, inputs: Inputs) -> None:
+        self.policy, self.inputs = policy, inputs
+        self.method, self.warnings = policy.method, list(policy.warnings)
+        self.kind, self.class_names = inputs.kind, inputs.class_names
+
+    def __repr__(self) -> str:
+        return f"FittedCalibrator({self.method!r}, for {self.kind} of {self.inputs.num_classes} classes)"
+
+    def __call__(self, scores: Source, **hints: Any) -> Any:
+        jax = sys.modules.get("jax")  # Without it there are no traced arrays, and it is slow to import.
+        if jax and isinstance(scores, jax.core.Tracer):
+            return self._probabilities(self._traced(scores))
+        return self.decide(self.read(scores, Hints(**hints)).scores).probabilities
+
+    def sets(self, scores: Source, **hints: Any) -> Any:
+        """[rows, classes] booleans: whether each class is in the row's prediction set."""
+        if self.policy.set_rule is None:
+            raise UserError("This calibrator has no prediction sets. Fit it with a coverage, such as 0.9.")
+        return self.policy.set_rule.sets(self(scores, **hints))
+
+    def accepts(self, scores: Source, **hints: Any) -> Any:
+        """[rows] booleans: whether the row's first choice is accepted, and not deferred."""
+        if self.policy.accept_rule is None:
+            raise UserError("This calibrator has no threshold for deferring. Fit it with a max_error, such as 0.05.")
+        return self.policy.accept_rule.accepts(self(scores, **hints).max(axis=1))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        calibrator_file.write(user_path(path), self.policy, self.inputs)
+
+    def read(self, source: Source, hints: Hints) -> Scores:
+        expected = {"expected_classes": self.inputs.num_classes, "expected_class_names": self.class_names}
+        return load_scores(source, hints, expected_kind=self.kind, **expected)  # type: ignore[arg-type]
+
+    def decide(self, scores: np.ndarray) -> Decisions:
+        """From scores that are known to be of the right kind and classes."""
+        probabilities = np.empty(scores.shape)
+        with np.errstate(over="ignore"):
+            for rows in blocks(scores):
+                probabilities[rows] = self._probabilities(scores[rows].astype(np.float64))
+        set_rule, accept_rule = self.policy.set_rule, self.policy.accept_rule
+        sets = set_rule.sets(probabilities) if set_rule else None
+        return Decisions(probabilities, sets, accept_rule.accepts(probabilities.max(axis=1)) if accept_rule else None)
+
+    def _probabilities(self, scores: Any) -> Any:
+        xp = scores.__array_namespace__()
+        if self.kind == "probabilities":
+            is_zero = scores <= 0
+            scores = xp.where(is_zero, math.log(self.inputs.zero), xp.log(xp.where(is_zero, 1, scores)))
+        return xp.exp(self.policy.log_probabilities(scores - scores.max(axis=1, keepdims=True)))
+
+    def _traced(self, scores: Any) -> Any:
+        xp, count = scores.__array_namespace__(), self.inputs.num_classes
+        scores = scores.astype(xp.promote_types(scores.dtype, xp.float32))
+        if count == 2 and scores.shape[1:] in ((), (1,)):
+            positive = scores.reshape(-1)
+            return xp.stack([1 - positive if self.kind == "probabilities" else xp.zeros_like(positive), positive], 1)
+        if scores.shape[1:] != (count,):
+            raise UserError(f"The scores have the shape {scores.shape}. Give (rows, {count}).")
+        return scores
+
+
+def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy, run: str | None) -> FittedCalibrator:
+    zero = ZERO_PROBABILITY
+    if model.kind == "probabilities":
+        lowest = np.exp(val.gaps.min(axis=1), dtype=np.float64) * val.confidence
+        zero = float(np.clip(lowest.min(), sys.float_info.min, zero))
+    names: Sequence[str] | None = model.class_names and list(map(str, model.class_names))
+    return FittedCalibrator(policy, Inputs(model.kind, val.num_classes, names, zero, run))
+
+
+def load_calibrator(path: str | os.PathLike[str]) -> FittedCalibrator:
+    """Loads what `calibrator.save` or `mitjax calibrate --save` wrote. A bad file raises a ValueError."""
+    calibrator = open_calibrator(path)
+    for warning in calibrator.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return calibrator
+
+
+def open_calibrator(path: str | os.PathLike[str]) -> FittedCalibrator:
+    return FittedCalibrator(*calibrator_file.read(user_path(path)))

@@ -10,7 +10,8 @@ from mitjax.calibration.intervals import MIN_ROWS, judge_all
 from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.calibration.resampling import Estimate, resample
-from mitjax.calibration.summary import fit_warnings, masked_label_warnings
+from mitjax.calibration.policy import fit_warnings
+from mitjax.calibration.summary import masked_label_warnings
 from mitjax.errors import UserError
 
 _FEW_MISTAKES = 10

@@ -14,10 +14,8 @@ Parameters = Any
 # (parameters, scores, constants) -> logits. Each such function is compiled once for each number of classes.
 LogitsOf = Callable[[Parameters, jax.Array, Any], jax.Array]
 
-_BLOCK_VALUES = 2**18
-_MAX_STEPS, _MAX_HALVINGS = 200, 40
-# The fit ends when no part of the gradient exceeds this share of the loss.
-_TOLERANCE = 1e-7
+_BLOCK_VALUES, _MIN_BLOCK_ROWS = 2**16, 256
+_MAX_STEPS, _MAX_HALVINGS = 200, 12
 _LBFGS = optax.lbfgs(linesearch=None)
 
 
@@ -28,48 +26,65 @@ def minimize_nll(
     labels: np.ndarray,
     *,
     constants: Any = None,
-    penalty: Callable[[Parameters], jax.Array] | None = None,
-    bounds: tuple[float, float] = (-np.inf, np.inf),
+    ridge: Any = 0.0,
+    curvature: Any = 1.0,
+    bounds: tuple[Any, Any] = (-np.inf, np.inf),
+    tolerance: float = 1e-7,
 ) -> Parameters:
-    """The parameters at which the logits have the lowest mean NLL, plus the penalty.
+    """The parameters at which mean NLL + Σ ridge · (parameter − start)² is lowest. It must be convex in them.
 
-    The loss must be convex in the parameters, and they should be about 1 in size. Rows whose true class has
-    a score of −inf are left out, since no parameters can help them.
+    `ridge`, `curvature` and the bounds are each one number, or a pytree like `start`. Rows whose true class
+    has a score of −inf are left out, since no parameters can help them.
+
+    Args:
+        curvature: A rough second derivative of the loss by each parameter. A good one saves most steps.
+        tolerance: The fit ends when the gradient's length is at most this share of the loss.
     """
     is_used = scores[np.arange(len(labels)), labels] > -np.inf
-    blocks = list(_blocks(scores, labels, is_used / is_used.sum()))
+    blocks = list(_blocks(scores, labels, is_used / max(is_used.sum(), 1)))
+    flatten, unflatten = _flattening(start)
+    origin, ridge, scale = flatten(start), flatten(ridge), np.sqrt(flatten(curvature))
+    lowest, highest = map(flatten, bounds)
 
-    def loss_and_gradient(parameters: Parameters) -> tuple[float, Parameters]:
-        parts = [_nll_and_gradient(logits_of, parameters, constants, *block) for block in blocks]
-        parts += [jax.value_and_grad(penalty)(parameters)] if penalty else []
-        return jax.tree.map(lambda *terms: sum(map(np.asarray, terms)), *parts)
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = ridge @ (point - origin) ** 2, 2 * ridge * (point - origin)
+        parameters = jax.device_put(unflatten(point))
+        for block in blocks:
+            nll, slopes = _nll_and_gradient(logits_of, parameters, constants, *block)
+            loss, gradient = loss + float(nll), gradient + flatten(slopes)
+        is_blocked = np.where(gradient > 0, point <= lowest, point >= highest)
+        return loss, np.where(is_blocked, 0, gradient)
 
     with jax.enable_x64(), _on_the_cpu():
-        parameters = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), start)
-        state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_LBFGS.init, parameters))
-        loss, gradient = loss_and_gradient(parameters)
+        point, (loss, gradient) = origin, loss_and_gradient(origin)
+        state = fresh = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_LBFGS.init, point))
         for _ in range(_MAX_STEPS):
-            if max(np.abs(part).max() for part in jax.tree.leaves(gradient)) <= _TOLERANCE * loss:
+            if np.linalg.norm(gradient / scale) <= tolerance * loss:
                 break
-            # optax's own line searches take a second to compile, which is several times the whole fit.
-            for halvings in range(_MAX_HALVINGS):
-                trial, next_state = _step(parameters, gradient, state, 0.5**halvings, bounds)
-                trial_loss, trial_gradient = loss_and_gradient(trial)
-                if trial_loss <= loss:
-                    break
-            if not trial_loss < loss:
+            update, next_state = _update(gradient / scale, state, point * scale)
+            target = np.clip(point + np.where(gradient, update, 0) / scale, lowest, highest)
+            if found := _line_search(loss_and_gradient, point, target, loss):
+                (point, loss, gradient), state = found, next_state
+            elif state is fresh:
                 break
-            parameters, state, loss, gradient = trial, next_state, trial_loss, trial_gradient
-        return jax.tree.map(np.asarray, parameters)
+            else:
+                state = fresh  # At a bound, what L-BFGS remembers can point uphill.
+        return unflatten(point)
 
 
-@jax.jit
-def _step(
-    parameters: Parameters, gradient: Parameters, state: Any, length: float, bounds: tuple[float, float]
-) -> tuple[Parameters, Any]:
-    updates, state = _LBFGS.update(gradient, state, parameters)
-    target = jax.tree.map(lambda leaf: jnp.clip(leaf, *bounds), optax.apply_updates(parameters, updates))
-    return optax.incremental_update(target, parameters, length), state
+_update = jax.jit(_LBFGS.update)
+
+
+def _line_search(
+    evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]], point: np.ndarray, trial: np.ndarray, loss: float
+) -> tuple[np.ndarray, float, np.ndarray] | None:
+    """optax's own line searches take a second to compile, which is several times the whole fit."""
+    for _ in range(_MAX_HALVINGS):
+        trial_loss, gradient = evaluate(trial)
+        if trial_loss <= loss:
+            return (trial, trial_loss, gradient) if trial_loss < loss else None
+        trial = (point + trial) / 2
+    return None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -88,9 +103,21 @@ def _nll_and_gradient(
     return weights @ optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
+def _flattening(like: Parameters) -> tuple[Callable[[Any], np.ndarray], Callable[[np.ndarray], Parameters]]:
+    """To one vector and back, in NumPy: `ravel_pytree` would compile a program for each leaf."""
+    leaves, structure = jax.tree.flatten(like)
+    shapes, ends = [np.shape(leaf) for leaf in leaves], np.cumsum([np.size(leaf) for leaf in leaves])
+
+    def flatten(tree: Any) -> np.ndarray:
+        parts = [tree] * len(shapes) if np.isscalar(tree) else structure.flatten_up_to(tree)
+        return np.concatenate(list(map(np.broadcast_to, parts, shapes)), axis=None, dtype=np.float64)
+
+    return flatten, lambda vector: structure.unflatten(map(np.reshape, np.split(vector, ends[:-1]), shapes))
+
+
 def _blocks(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Iterator[list[np.ndarray]]:
     """Rows in blocks of one size, so that memory stays flat and one compilation serves any number of rows."""
-    size = max(1, _BLOCK_VALUES // scores.shape[1])
+    size = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // scores.shape[1])
     for start in range(0, len(labels), size):
         block = [column[start : start + size] for column in (scores, labels, weights)]
         if missing := size - len(block[0]):

@@ -27,7 +27,7 @@ class Metric(NamedTuple):
     """A figure that sums up a model's rows.
 
     Attributes:
-        measure: Gives None if the rows lack what it needs. It must respect their `shares`.
+        measure: Gives None if the rows lack what it needs. If compared, it must respect their `shares`.
         compared: Whether `compare` and `report` judge it `BEFORE` calibration, `AFTER` it, or both.
         floor: What a perfectly calibrated model would score on these rows by chance, if that is not 0.
         counts_rows: Whether it moves in steps of one row.
@@ -73,11 +73,39 @@ def ece_floor(rows: Rows) -> float:
     return float(np.sqrt(2 / np.pi * variances).sum() / len(confidence))
 
 
+def classwise_ece(rows: Rows) -> float | None:
+    return None if rows.by_class is None else float(rows.by_class.errors().mean())
+
+
+def classwise_floor(rows: Rows) -> float | None:
+    return None if rows.by_class is None else float(rows.by_class.floors().mean())
+
+
+def mistakes_by_rank(rows: Rows) -> np.ndarray:
+    """Entry k: the mistakes among the k + 1 most confident rows. Equally confident rows share theirs."""
+    _, members, counts = np.unique(-rows.confidence, return_inverse=True, return_counts=True)
+    return np.repeat(np.bincount(members, ~rows.correct) / counts, counts).cumsum()
+
+
+def aurc(rows: Rows) -> float:
+    """The error among accepted rows, averaged over every number of rows that could be accepted."""
+    return float(np.mean(mistakes_by_rank(rows) / np.arange(1, len(rows.correct) + 1)))
+
+
+def augrc(rows: Rows) -> float:
+    """Likewise for the share of all rows that are accepted and wrong (Traub et al., 2024)."""
+    return float(np.trapezoid([0, *mistakes_by_rank(rows)]) / len(rows.correct) ** 2)
+
+
 METRICS = {
     "accuracy": Metric("Accuracy", accuracy, Unit.RATE, Better.HIGHER, (BEFORE,), counts_rows=True),
     "mean_confidence": Metric("Mean confidence", mean_confidence, Unit.RATE, Better.NEITHER, ()),
     "nll": Metric("NLL", nll, Unit.NUMBER, Better.LOWER),
     "brier": Metric("Brier", brier, Unit.NUMBER, Better.LOWER, ()),
+    "aurc": Metric("AURC", aurc, Unit.RATE, Better.LOWER, ()),
+    "augrc": Metric("AUGRC", augrc, Unit.RATE, Better.LOWER, ()),
+    "classwise_ece": Metric("Class-wise ECE", classwise_ece, Unit.RATE, Better.LOWER, ()),
+    "classwise_noise_floor": Metric("  its noise floor", classwise_floor, Unit.RATE, Better.NEITHER, ()),
     "equal_mass_ece": Metric("Equal-mass ECE", equal_mass_ece, Unit.RATE, Better.LOWER, ()),
     "ece": Metric("ECE", ece, Unit.RATE, Better.LOWER, (BEFORE, AFTER), ece_floor),
 }

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mitjax.calibration import checks
+from mitjax.calibration.classwise import ClassBins
 from mitjax.errors import UserError
 
 # A probability of 0 is usually a small one that was rounded. Taken literally it would make NLL infinite.
@@ -23,6 +24,9 @@ _BLOCK_VALUES = 2**16
 # Below this, exp adds nothing to a sum of at least 1, and float32 results turn subnormal, which is slow.
 _LOWEST_EXPONENT = -70.0
 
+# Scores -> calibrated log-probabilities.
+Calibrate = Callable[[np.ndarray], np.ndarray]
+
 
 class Rows(NamedTuple):
     """A value for each row, from which metrics are computed. `shares` weighs the rows, and sums to 1."""
@@ -32,6 +36,8 @@ class Rows(NamedTuple):
     num_bins: int
     nll: np.ndarray | None = None
     brier: np.ndarray | None = None
+    predicted: np.ndarray | None = None
+    by_class: ClassBins | None = None
     shares: np.ndarray | None = None
 
     def mean(self, values: np.ndarray) -> float:
@@ -68,34 +74,50 @@ class Predictions(TopLabel):
     def num_classes(self) -> int:
         return self.gaps.shape[1]
 
-    def take(self, rows: slice) -> "Predictions":
+    def take(self, rows: slice | np.ndarray) -> "Predictions":
         return Predictions(**{name: values[rows] for name, values in vars(self).items()})
 
     def rows(self, num_bins: int) -> Rows:
         """Before calibration. Rounded probabilities count as given, without being normalised."""
-        squares = np.empty(len(self))
+        squares, by_class = np.empty(len(self)), ClassBins.empty(self.num_classes, num_bins)
         for rows, exponents in _exponents(self.gaps, 1.0, np.float64):
-            weights = np.exp(exponents, out=exponents)
-            squares[rows] = np.einsum("ij,ij->i", weights, weights)
+            probabilities = np.exp(exponents, out=exponents)
+            probabilities *= self.confidence[rows, None]
+            squares[rows] = np.einsum("ij,ij->i", probabilities, probabilities)
+            by_class.add(probabilities, self.labels[rows])
         nll = np.abs(self.label_gaps + np.log(self.confidence))
-        brier = squares * self.confidence**2 - 2 * np.exp(-nll) + 1
-        return Rows(self.correct, self.confidence, num_bins, nll, brier)
+        brier = squares - 2 * np.exp(-nll) + 1
+        return Rows(self.correct, self.confidence, num_bins, nll, brier, self.gaps.argmax(axis=1), by_class)
 
-    def calibrated_rows(self, calibrate: Callable[[np.ndarray], np.ndarray], num_bins: int) -> Rows:
-        """After `calibrate`, which turns scores into log-probabilities."""
-        correct, (confidence, nll, squares) = self.correct.copy(), np.empty((3, len(self)))
-        for rows in _blocks(self.gaps):
+    def calibrated_blocks(self, calibrate: Calibrate) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """For each block of rows: which they are, their scores, and their calibrated log-probabilities."""
+        for rows in blocks(self.gaps):
             scores, labels = self.gaps[rows].astype(np.float64), self.labels[rows]
             scores[np.arange(len(labels)), labels] = self.label_gaps[rows]
             with np.errstate(over="ignore"):
                 logs = calibrate(scores)
+            yield rows, scores, logs
+
+    def calibrated_rows(self, calibrate: Calibrate, num_bins: int) -> Rows:
+        predicted, (confidence, nll, squares) = np.empty(len(self), np.intp), np.empty((3, len(self)))
+        by_class = ClassBins.empty(self.num_classes, num_bins)
+        for rows, scores, logs in self.calibrated_blocks(calibrate):
             probabilities, highest = np.exp(np.maximum(logs, _LOWEST_EXPONENT)), logs.max(axis=1)
             # A calibrator that only ties the first choice with another has not changed it.
-            is_changed = _pick(logs, scores.argmax(axis=1)) < highest
-            correct[rows] = np.where(is_changed, logs.argmax(axis=1) == labels, correct[rows])
-            confidence[rows], nll[rows] = np.exp(highest), np.abs(_pick(logs, labels))
+            first = scores.argmax(axis=1)
+            predicted[rows] = np.where(_pick(logs, first) < highest, logs.argmax(axis=1), first)
+            confidence[rows], nll[rows] = np.exp(highest), np.abs(_pick(logs, self.labels[rows]))
             squares[rows] = np.einsum("ij,ij->i", probabilities, probabilities)
-        return Rows(correct, confidence, num_bins, nll, squares - 2 * np.exp(-nll) + 1)
+            by_class.add(probabilities, self.labels[rows])
+        brier = squares - 2 * np.exp(-nll) + 1
+        return Rows(predicted == self.labels, confidence, num_bins, nll, brier, predicted, by_class)
+
+    def calibrated_nll(self, calibrate: Calibrate) -> np.ndarray:
+        parts = self.calibrated_blocks(calibrate)
+        return np.concatenate([np.abs(_pick(logs, self.labels[rows])) for rows, _, logs in parts])
+
+    def calibrated_probabilities(self, calibrate: Calibrate) -> np.ndarray:
+        return np.concatenate([np.exp(logs, dtype=np.float32) for *_, logs in self.calibrated_blocks(calibrate)])
 
     def confidence_at(self, temperature: float) -> np.ndarray:
         """The top-label confidence alone, to float32's precision."""
@@ -109,13 +131,6 @@ class Predictions(TopLabel):
             expected[rows] = np.einsum("ij,ij->i", weights, exponents) / np.einsum("ij->i", weights)
         slopes = np.maximum(self.label_gaps, -HUGE) / temperature - expected
         return np.where(np.isfinite(self.label_gaps), slopes, 0)
-
-    def probabilities(self, temperature: float) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            weights = self.gaps / np.float32(temperature)
-        np.exp(weights, out=weights)
-        weights /= weights.sum(axis=1, keepdims=True)
-        return weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +165,11 @@ def log_softmax(logits: Any) -> Any:
     return gaps - xp.log(xp.exp(xp.maximum(gaps, _LOWEST_EXPONENT)).sum(axis=-1, keepdims=True))
 
 
+def just_below(probability: Any) -> Any:
+    """As a threshold, this still admits that probability when another machine rounds it differently."""
+    return probability - 1e-5 * np.minimum(probability, 1 - probability) - 1e-12 * probability
+
+
 def from_logits(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -161,7 +181,7 @@ def from_logits(
     highest = _pick(logits, predicted)
     gaps = np.empty(logits.shape, np.float32)
     with np.errstate(over="ignore"):
-        for rows in _blocks(logits):
+        for rows in blocks(logits):
             gaps[rows] = logits[rows] - highest[rows, None]
         label_gaps = _pick(logits, labels) - highest
     # A gap too wide for float32 must not pass for a masked true class.
@@ -182,9 +202,9 @@ def from_probabilities(
     if (row := checks.first(highest <= 0)) is not None:
         raise UserError(f"The probabilities in {locate(row)} are all 0. Save them with more digits.")
     # The floor never rises above a real value, so the classes keep their order.
-    floor = min(ZERO_PROBABILITY, *(_lowest_positive(probabilities[rows]) for rows in _blocks(probabilities)))
+    floor = min(ZERO_PROBABILITY, *(_lowest_positive(probabilities[rows]) for rows in blocks(probabilities)))
     gaps = np.empty(probabilities.shape, np.float32)
-    for rows in _blocks(probabilities):
+    for rows in blocks(probabilities):
         gaps[rows] = np.log(np.maximum(probabilities[rows], floor, dtype=np.float64) / highest[rows, None])
     label_gaps = np.log(np.maximum(_pick(probabilities, labels), floor) / highest)
     return Predictions(labels, predicted == labels, np.minimum(highest, 1), gaps, label_gaps)
@@ -208,13 +228,13 @@ def _lowest_positive(values: np.ndarray) -> float:
     return float(values[values > 0].min())
 
 
-def _blocks(matrix: np.ndarray) -> Iterator[slice]:
+def blocks(matrix: np.ndarray) -> Iterator[slice]:
     step = max(1, _BLOCK_VALUES // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 
 def _exponents(gaps: np.ndarray, temperature: float, dtype: type) -> Iterator[tuple[slice, np.ndarray]]:
-    for rows in _blocks(gaps):
+    for rows in blocks(gaps):
         with np.errstate(over="ignore"):
             exponents = np.multiply(gaps[rows], 1 / temperature, dtype=dtype)
         yield rows, np.maximum(exponents, _LOWEST_EXPONENT, out=exponents)

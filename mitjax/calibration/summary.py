@@ -1,75 +1,91 @@
 """Every calibration figure of one model, as `results.json` and `calibrate --json` hold them."""
 
-import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitjax.calibration import bins, checks
-from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.calibration import bins, checks, classes, temperature
 from mitjax.calibration.grid import grid_warnings, papers_figures
-from mitjax.calibration.metrics import AFTER, METRICS, measure_all
-from mitjax.calibration.predictions import Predictions, TopLabel, from_logits
+from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, measure_all
+from mitjax.calibration.policy import Policy, Request, fit_policy
+from mitjax.calibration.predictions import Predictions, Rows, TopLabel, from_logits
 from mitjax.errors import UserError
 
 NUM_BINS = 15
 
 
-def summarize(
+class Assessment(NamedTuple):
+    """`summary` is JSON-safe, with None for what the input cannot give. `stages` holds the test rows `BEFORE`
+    calibration and, if there was one, `AFTER` it."""
+
+    summary: dict[str, Any]
+    stages: dict[str, Rows]
+
+
+def assess_logits(
     test_logits: ArrayLike,
     test_labels: ArrayLike,
     val_logits: ArrayLike | None = None,
     val_labels: ArrayLike | None = None,
     num_bins: int = NUM_BINS,
-) -> dict[str, Any]:
-    """The calibration keys from logits. The validation arrays may be None or have no rows."""
+    class_names: Sequence[str] | None = None,
+) -> Assessment:
+    """With a temperature. The validation arrays may be None or have no rows."""
     has_logits, has_labels = (rows is not None and np.size(rows) > 0 for rows in (val_logits, val_labels))
     if has_logits != has_labels:
         raise UserError("Give validation logits and validation labels together, or neither.")
-    val = None
+    val = policy = None
     if has_logits and val_logits is not None and val_labels is not None:
         val = from_logits(val_logits, val_labels)
-    return summarize_predictions(from_logits(test_logits, test_labels), val, num_bins)
+        policy = fit_policy(val, Request(), class_names)
+    return assess(from_logits(test_logits, test_labels), val, policy, num_bins, class_names)
 
 
-def summarize_predictions(
-    test: TopLabel, val: Predictions | None, num_bins: int, calibrator: str = "temperature"
-) -> dict[str, Any]:
-    """A JSON-safe dict in which a figure that the input cannot give is None."""
+def assess(
+    test: TopLabel,
+    val: Predictions | None,
+    policy: Policy | None,
+    num_bins: int,
+    class_names: Sequence[str] | None = None,
+) -> Assessment:
+    """`policy` is what was fitted on `val`."""
     checks.check_num_bins(num_bins)
     check_splits(test, val)
+    stages = {BEFORE: test.rows(num_bins)}
     summary: dict[str, Any] = {
         "n_val": 0 if val is None else len(val),
         "n_test": len(test),
         "num_bins": int(num_bins),
-        **measure_all(test.rows(num_bins)),
+        **measure_all(stages[BEFORE]),
         "temperature": None,
         **dict.fromkeys(AFTER + name for name in METRICS),
         **dict.fromkeys(("paper_temperature", "paper_calibrated_ece", "optimal_ece")),
     }
     floor = unscaled_floor = bins.noise_floor(test.confidence, num_bins)
-    about_the_fit, about_the_figures = [], []
+    about_predictions, about_the_figures, by_class = list(policy.warnings if policy else ()), [], []
     if isinstance(test, Predictions):
-        if val is not None:
-            # The paper's figures are the temperature's, whichever calibrator is chosen.
-            fits = {name: CALIBRATORS[name].fit(val.gaps, val.labels) for name in {"temperature", calibrator}}
-            apply = functools.partial(CALIBRATORS[calibrator].apply, fits[calibrator])
-            after = test.calibrated_rows(apply, num_bins)
-            summary |= measure_all(after, AFTER) | {"temperature": fits["temperature"]}
-            floor = bins.noise_floor(after.confidence, num_bins)
-            about_the_fit = fit_warnings(calibrator, fits[calibrator], val)
+        if val is not None and policy is not None:
+            stages[AFTER] = test.calibrated_rows(policy.log_probabilities, num_bins)
+            summary |= measure_all(stages[AFTER], AFTER) | {"temperature": _temperature(val, policy)}
+            floor = bins.noise_floor(stages[AFTER].confidence, num_bins)
         summary |= papers_figures(test, val, summary["temperature"], num_bins)
+        by_class = classes.class_figures(test, val, stages, classes.names_of(class_names, test.num_classes))
+        about_predictions += classes.unpredicted_class_warnings(by_class)
         about_the_figures = grid_warnings(summary) + masked_label_warnings(test)
-    return summary | {
+    summary |= {
         "unscaled_noise_floor": unscaled_floor.mean,
         "unscaled_noise_range": [unscaled_floor.low, unscaled_floor.high],
         "noise_floor": floor.mean,
         "noise_range": [floor.low, floor.high],
         "verdict": _verdict(summary, unscaled_floor),
-        "warnings": about_the_fit + about_the_figures,
+        "warnings": about_predictions + about_the_figures,
         "figure_warnings": about_the_figures,
+        "positive_class": classes.positive_class(by_class, stages),
+        "classes": by_class or None,
     }
+    return Assessment(summary, stages)
 
 
 def check_splits(test: TopLabel, val: Predictions | None) -> None:
@@ -97,14 +113,10 @@ def masked_label_warnings(test: Predictions) -> list[str]:
     ]
 
 
-def fit_warnings(calibrator: str, parameters: Any, val: Predictions) -> list[str]:
-    warnings = []
-    if masked := np.isinf(val.label_gaps).sum():
-        warnings.append(
-            f"The true class has a logit of -inf in {masked:,} of the validation rows. The fit by NLL "
-            "leaves them out."
-        )
-    return warnings + CALIBRATORS[calibrator].warnings(parameters, val.gaps, val.labels)
+def _temperature(val: Predictions, policy: Policy) -> float:
+    """The paper's figures are those of a temperature on all validation rows, whichever calibrator is chosen."""
+    is_that = (policy.method, policy.n_fit) == ("temperature", len(val))
+    return policy.parameters if is_that else temperature.fit(val.gaps, val.labels)
 
 
 def _verdict(summary: dict[str, Any], floor: bins.NoiseFloor) -> str:

@@ -39,6 +39,10 @@ def apply(temperature: float, scores: Any) -> Any:
     return log_softmax(scores / temperature)
 
 
+def is_valid(temperature: Any, num_classes: int) -> bool:
+    return isinstance(temperature, float) and temperature > 0
+
+
 def warnings(temperature: float, scores: np.ndarray, labels: np.ndarray) -> list[str]:
     low, high = bounds(scores, labels)
     if temperature == low:

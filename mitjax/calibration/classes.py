@@ -1,0 +1,86 @@
+"""Figures and warnings for each class. Top-label ECE alone can hide a rare class."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mitjax.calibration.predictions import Predictions, Rows
+from mitjax.text import shortlist
+
+_SCARCE_ROWS = 5
+
+
+def names_of(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
+    return [str(name) for name in class_names or range(num_classes)]
+
+
+def class_figures(
+    test: Predictions, val: Predictions | None, stages: Mapping[str, Rows], names: Sequence[str]
+) -> list[dict[str, Any]]:
+    """A dict for each class. `stages` holds the test rows before and after calibration, by their keys' prefix."""
+
+    def count(classes: Any) -> np.ndarray:
+        return np.bincount(classes, minlength=len(names))
+
+    n_test = count(test.labels)
+    columns: dict[str, Any] = {
+        "name": names,
+        "n_val": [0] * len(names) if val is None else count(val.labels).tolist(),
+        "n_test": n_test.tolist(),
+        "true_rate": (n_test / len(test)).tolist(),
+    }
+    for prefix, rows in stages.items():
+        assert rows.by_class is not None
+        right = count(test.labels[rows.correct])
+        columns |= {
+            f"{prefix}recall": shares(right, n_test),
+            f"{prefix}precision": shares(right, count(rows.predicted)),
+            f"{prefix}mean_probability": (rows.by_class.claimed.sum(axis=1) / len(test)).tolist(),
+            f"{prefix}ece": rows.by_class.errors().tolist(),
+            f"{prefix}noise_floor": rows.by_class.floors().tolist(),
+        }
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def positive_class(classes: Sequence[Mapping[str, Any]], stages: Mapping[str, Rows]) -> dict[str, Any] | None:
+    """Of two classes, the second: its figures, and the occupied bins of its reliability curve."""
+    if len(classes) != 2:
+        return None
+    curves = {
+        f"{prefix}reliability": [
+            {"n": round(count), "mean_probability": claimed / count, "true_rate": hits / count}
+            for count, claimed, hits in np.array(rows.by_class)[:, 1].T.tolist()
+            if count
+        ]
+        for prefix, rows in stages.items()
+    }
+    return {**classes[1], **curves}
+
+
+def shares(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:
+    return [part / whole if whole else None for part, whole in zip(parts.tolist(), wholes.tolist(), strict=True)]
+
+
+def unpredicted_class_warnings(classes: Sequence[Mapping[str, Any]]) -> list[str]:
+    present = [each for each in classes if each["n_test"]]
+    before = [each["name"] for each in present if each["precision"] is None]
+    after = [each["name"] for each in present if each["precision"] is not None and each.get("calibrated_precision", 0) is None]
+    return [
+        f"{when} never predicted, though the test rows hold {'it' if len(names) == 1 else 'them'}: "
+        f"{shortlist(names)}. Accuracy and top-label ECE hide this; see the figures by class."
+        for names, when in ((before, _some(before).capitalize()), (after, f"After calibration, {_some(after)}"))
+        if names
+    ]
+
+
+def scarce_class_warnings(val: Predictions, names: Sequence[str]) -> list[str]:
+    scarce = [names[index] for index in np.flatnonzero(np.bincount(val.labels, minlength=len(names)) < _SCARCE_ROWS)]
+    return [
+        f"{_some(scarce).capitalize()} in fewer than {_SCARCE_ROWS} validation rows: {shortlist(scarce)}. The "
+        "calibration says little about such a class. Hold out more of its rows."
+    ] * bool(scarce)
+
+
+def _some(names: Sequence[str]) -> str:
+    return "one class is" if len(names) == 1 else f"{len(names):,} classes are"

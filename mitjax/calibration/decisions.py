@@ -1,0 +1,70 @@
+"""How a policy was chosen, and how its sets and its abstention do on test rows."""
+
+from typing import Any
+
+import numpy as np
+
+from mitjax.calibration import abstention, ranking
+from mitjax.calibration.classes import shares
+from mitjax.calibration.policy import Policy, Request, too_few_rows
+from mitjax.calibration.predictions import Predictions, Rows
+
+# Another calibrator is worth a mention if it lowers NLL by this share, and by this many standard errors.
+_CLEAR_SHARE, _CLEAR_ERRORS = 0.02, 2.0
+
+
+def describe_policy(policy: Policy | None) -> dict[str, Any]:
+    """The keys that need no test rows."""
+    if policy is None:
+        return dict.fromkeys(("calibrator", "n_fit", "ranking", "sets", "abstention"))
+    sets, accept, ranked = policy.set_rule, policy.accept_rule, policy.ranking
+    return {
+        "calibrator": policy.method,
+        "n_fit": policy.n_fit,
+        "ranking": ranked
+        and [
+            {"calibrator": name, "nll": ranked.nll(name), "standard_error": ranked.gap(name, ranked.best())[1]}
+            for name in sorted(ranked.losses, key=ranked.nll)
+        ],
+        "sets": sets and {"target": sets.coverage, "per_class": sets.per_class},
+        "abstention": accept and accept._asdict() | {"confidence": abstention.CONFIDENCE},
+    }
+
+
+def measure_policy(policy: Policy, test: Predictions, calibrated: Rows) -> dict[str, Any]:
+    figures = describe_policy(policy)
+    if policy.set_rule:
+        sizes, is_covered = np.empty(len(test), np.intp), np.empty(len(test), bool)
+        for rows, _, logs in test.calibrated_blocks(policy.log_probabilities):
+            sets = policy.set_rule.sets(np.exp(logs))
+            sizes[rows], is_covered[rows] = sets.sum(axis=1), sets[np.arange(len(sets)), test.labels[rows]]
+        by_class = (np.bincount(test.labels, weights, test.num_classes) for weights in (is_covered, None))
+        figures["sets"] |= {
+            "coverage": float(is_covered.mean()),
+            "mean_size": float(sizes.mean()),
+            "size_counts": np.bincount(sizes, minlength=2).tolist(),
+            "class_coverage": shares(*by_class),
+        }
+    if policy.accept_rule:
+        is_accepted = policy.accept_rule.accepts(calibrated.confidence)
+        figures["abstention"] |= {
+            "accepted": float(is_accepted.mean()),
+            "error": float(np.mean(~calibrated.correct[is_accepted])) if is_accepted.any() else None,
+        }
+    return figures
+
+
+def advise(val: Predictions, request: Request) -> tuple[list[str], ranking.Ranking | None]:
+    """For a user who named no calibrator: whether another would do better, and the ranking that says so."""
+    if request.method is not None:
+        return [], None
+    if not ranking.has_enough_rows(val):
+        return [too_few_rows(val)], None
+    ranked = ranking.rank(val, ranking.QUICK)
+    better = ranked.chosen()
+    gain, error = ranked.gap("temperature", better)
+    advice = (
+        f"`{better}` would clearly do better than a temperature: in cross-validation on the validation rows, its "
+        f"NLL is {ranked.nll(better):.4f} against {ranked.nll('temperature'):.4f}. Try --calibrator auto."
+    )
+    return [advice] * (gain > max(_CLEAR_SHARE * ranked.nll("temperature"), _CLEAR_ERRORS * error)), ranked

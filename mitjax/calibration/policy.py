@@ -1,0 +1,148 @@
+"""A policy is all that turns scores into decisions: a calibrator, and rules for sets and for abstaining."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mitjax.calibration import abstention, conformal, ranking
+from mitjax.calibration.abstention import AcceptRule
+from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.calibration.classes import names_of, scarce_class_warnings
+from mitjax.calibration.conformal import SetRule
+from mitjax.calibration.predictions import Predictions
+from mitjax.errors import UserError, unknown
+from mitjax.text import shortlist
+
+AUTO = "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a user asks for. With no method named, it is the temperature."""
+
+    method: str | None = None
+    coverage: float | None = None
+    per_class: bool = False
+    max_error: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.method not in (None, AUTO, *CALIBRATORS):
+            raise UserError(unknown("calibrator", str(self.method), [*CALIBRATORS, AUTO]))
+        for name, value, example in (("coverage", self.coverage, 0.9), ("maximum error", self.max_error, 0.05)):
+            if value is not None and not (isinstance(value, numbers.Real) and 0 < value < 1):
+                raise UserError(
+                    f"The {name} must lie between 0 and 1, and is {value!r}. For {example:.0%}, give {example}."
+                )
+        if self.per_class and self.coverage is None:
+            raise UserError("--per-class says how a coverage is kept. Give one too, such as --coverage 0.9.")
+
+
+class Policy(NamedTuple):
+    """`n_fit` counts the rows that fitted the calibrator. `ranking` is how `auto` chose it."""
+
+    method: str
+    parameters: Any
+    n_fit: int
+    set_rule: SetRule | None = None
+    accept_rule: AcceptRule | None = None
+    warnings: Sequence[str] = ()
+    ranking: ranking.Ranking | None = None
+
+    def log_probabilities(self, scores: Any) -> Any:
+        return CALIBRATORS[self.method].apply(self.parameters, scores)
+
+
+def fit_policy(val: Predictions, request: Request, class_names: Sequence[str] | None = None) -> Policy:
+    names = names_of(class_names, val.num_classes)
+    scarce = scarce_class_warnings(val, names)
+    if request.coverage is None and request.max_error is None:
+        policy = _fit_calibrator(val, request.method)
+        return policy._replace(warnings=[*policy.warnings, *scarce])
+    if len(val) < 2:
+        raise UserError("One validation row cannot both fit a calibrator and set a threshold. Give more.")
+
+    # The guarantees hold only for rows that neither fitted nor chose the calibrator.
+    order = np.random.default_rng(0).permutation(len(val))
+    fitting, kept = val.take(order[: len(val) // 2]), val.take(order[len(val) // 2 :])
+    policy = _fit_calibrator(fitting, request.method)
+    warnings = [*policy.warnings, *scarce]
+    if request.coverage is not None:
+        rows = val if request.method == "none" else kept
+        true_probabilities = np.exp(-rows.calibrated_nll(policy.log_probabilities))
+        set_rule = conformal.fit_sets(
+            true_probabilities, rows.labels, val.num_classes, float(request.coverage), bool(request.per_class)
+        )
+        policy = policy._replace(set_rule=set_rule)
+        warnings += _set_warnings(set_rule, rows, len(val), names)
+    if request.max_error is not None:
+        proposing, testing = (part.calibrated_rows(policy.log_probabilities, 1) for part in (fitting, kept))
+        accept_rule = abstention.fit_threshold(proposing, testing, float(request.max_error))
+        policy = policy._replace(accept_rule=accept_rule)
+        if accept_rule.threshold is None:
+            needed = abstention.rows_needed(val.calibrated_rows(policy.log_probabilities, 1), accept_rule.max_error)
+            warnings.append(_no_threshold(accept_rule.max_error, len(val), needed))
+    return policy._replace(warnings=warnings)
+
+
+def fit_warnings(method: str, parameters: Any, val: Predictions) -> list[str]:
+    warnings = []
+    if masked := np.isinf(val.label_gaps).sum():
+        warnings.append(
+            f"The true class has a logit of -inf in {masked:,} of the validation rows. The fit by NLL "
+            "leaves them out."
+        )
+    return warnings + CALIBRATORS[method].warnings(parameters, val.gaps, val.labels)
+
+
+def too_few_rows(val: Predictions) -> str:
+    return (
+        f"The rows are too few to fit a calibrator well: {len(val):,} rows with {np.sum(~val.correct):,} wrong, "
+        f"where it takes at least {ranking.MIN_ROWS} with {ranking.MIN_MISTAKES} wrong. Hold out more "
+        "validation rows."
+    )
+
+
+def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
+    method, ranked, is_few = asked or "temperature", None, not ranking.has_enough_rows(val)
+    if asked == AUTO and is_few:
+        method = "none" if val.correct.all() else "temperature"
+    elif asked == AUTO:
+        ranked = ranking.rank(val)
+        method = ranked.chosen()
+    parameters = CALIBRATORS[method].fit(val.gaps, val.labels)
+    warnings = fit_warnings(method, parameters, val)
+    if is_few and asked not in (None, "none"):
+        warnings.append(too_few_rows(val) + f" So `auto` ranked nothing, and took `{method}`." * (asked == AUTO))
+    return Policy(method, parameters, len(val), warnings=warnings, ranking=ranked)
+
+
+def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[str]) -> list[str]:
+    needed = conformal.rows_needed(rule.coverage)
+    goal = f"A coverage of {100 * rule.coverage:g}% takes {needed:,} rows"
+    in_all = needed * round(n_val / len(rows))
+    if not rule.per_class:
+        return [
+            f"{goal} to set its threshold, and there are {len(rows):,}. So every set holds every class. Give at "
+            f"least {in_all:,} validation rows, or ask for less."
+        ] * (len(rows) < needed)
+    short = [names[index] for index in np.flatnonzero(np.bincount(rows.labels, minlength=len(names)) < needed)]
+    return [
+        f"{goal} of each class to set its threshold. These have fewer, and so are in every set: "
+        f"{shortlist(short)}. Give well over {in_all:,} validation rows of each, or ask for less."
+    ] * bool(short)
+
+
+def _no_threshold(max_error: float, n_val: int, needed: int | None) -> str:
+    least = abstention.accepted_rows_needed(max_error)
+    remedy = "Even the most confident rows err more often than that. Allow a larger error."
+    if needed is not None:
+        amount = f"about {2 * needed:,}" if 2 * needed > n_val else "a few more"
+        remedy = f"This model needs {amount} validation rows, and has {n_val:,}. Give more, or allow a larger error."
+    return (
+        f"No threshold keeps the error to {100 * max_error:g}% with {abstention.CONFIDENCE:.0%} confidence, so "
+        f"every row is deferred. With no mistake at all it would take {least:,} accepted rows, from the half of "
+        f"the validation rows that sets the threshold: at least {2 * least:,} in all. {remedy}"
+    )

@@ -1,0 +1,93 @@
+"""Vector and matrix scaling: softmax(curve(x) + x·W + b), where x are log-probabilities after a temperature.
+
+The ridge penalties on W and b are those of structured scaling (Berta, Holzmüller, Jordan and Bach). They grow
+with the classes and shrink with the rows, so that few rows leave little more than the temperature.
+
+The curve is our addition. A network can be too sure of its first choice and yet right about the long tail,
+which no single slope mends. The curve's slope in x is s₀(1 − r)² + 2s₁r(1 − r) + s₂r², with r = p^¼. All classes
+share the three slopes, which start at 1 and are never negative, so the curve keeps the classes' order.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mitjax.calibration import temperature
+from mitjax.calibration.predictions import blocks, log_softmax
+
+_TOLERANCE = 1e-3
+_SLOPE_RIDGE = 1.0
+_CURVATURE_ROWS = 2000
+
+
+def fit(scores: np.ndarray, labels: np.ndarray, *, is_matrix: bool) -> dict[str, Any]:
+    from mitjax.calibration.fitting import minimize_nll  # A saved calibrator is applied without JAX.
+
+    n, k = scores.shape
+    first_step = {"temperature": temperature.fit(scores, labels), "smoothing": 1 / (n + 1)}
+    x = np.empty(scores.shape, np.float32)
+    with np.errstate(over="ignore"):
+        for rows in blocks(scores):
+            x[rows] = _smoothed(first_step, scores[rows])
+    start = {"slopes": np.ones(3), "weights": np.zeros((k, k) if is_matrix else k), "bias": np.zeros(k)}
+    weights_ridge = np.where(np.eye(k), k, k * (k - 1)) if is_matrix else k
+    ridge = {"slopes": _SLOPE_RIDGE / n, "weights": weights_ridge / n, "bias": k / n}
+    curvature = _curvature(x[:: math.ceil(n / _CURVATURE_ROWS)], is_matrix)
+    return first_step | minimize_nll(
+        _logits,
+        start,
+        x,
+        labels,
+        ridge=ridge,
+        curvature={name: curvature[name] + 2 * ridge[name] for name in start},
+        bounds=({"slopes": 0.0, "weights": -np.inf, "bias": -np.inf}, np.inf),
+        tolerance=_TOLERANCE,
+    )
+
+
+def apply(parameters: dict[str, Any], scores: Any) -> Any:
+    return log_softmax(_logits(parameters, _smoothed(parameters, scores)))
+
+
+def is_valid(parameters: dict[str, Any], num_classes: int, *, is_matrix: bool) -> bool:
+    shapes = {"slopes": (3,), "weights": (num_classes,) * (1 + is_matrix), "bias": (num_classes,)}
+    return (
+        all(np.shape(parameters[name]) == shape for name, shape in shapes.items())
+        and temperature.is_valid(parameters["temperature"], num_classes)
+        and 0 < float(parameters["smoothing"]) < 1
+    )
+
+
+def _smoothed(parameters: dict[str, Any], scores: Any) -> Any:
+    """A little of the uniform distribution keeps the logarithms of hopeless classes from ruling the fit."""
+    xp, share = scores.__array_namespace__(), parameters["smoothing"]
+    probabilities = xp.exp(xp.maximum(temperature.apply(parameters["temperature"], scores), -70))
+    return xp.log((1 - share) * probabilities + share / scores.shape[-1])
+
+
+def _logits(parameters: dict[str, Any], x: Any, _: None = None) -> Any:
+    weights = parameters["weights"]
+    # An accelerator would multiply matrices with only three digits.
+    exact = {} if isinstance(x, np.ndarray) else {"precision": "highest"}
+    linear = x.__array_namespace__().matmul(x, weights, **exact) if weights.ndim == 2 else x * weights
+    return _curve(parameters["slopes"], x) + linear + parameters["bias"]
+
+
+def _curve(slopes: Any, x: Any) -> Any:
+    low, middle, high = slopes
+    r = x.__array_namespace__().exp(x / 4)
+    return low * x + 8 * (middle - low) * r + 2 * (low - 2 * middle + high) * r * r
+
+
+def _curvature(x: np.ndarray, is_matrix: bool) -> dict[str, np.ndarray]:
+    """The diagonal of NLL's Hessian at the start."""
+    p = np.exp(x)
+    spread = p * (1 - p) / len(x)
+    shapes = (_curve(slopes.tolist(), x) for slopes in np.eye(3))
+    variances = [(p * (shape - (p * shape).sum(axis=1, keepdims=True)) ** 2).sum() for shape in shapes]
+    return {
+        "slopes": np.array(variances) / len(x),
+        "weights": (x * x).T @ spread if is_matrix else (x * x * spread).sum(axis=0),
+        "bias": spread.sum(axis=0),
+    }

@@ -15,7 +15,7 @@ Parameters = Any
 LogitsOf = Callable[[Parameters, jax.Array, Any], jax.Array]
 
 _BLOCK_VALUES, _MIN_BLOCK_ROWS = 2**16, 256
-_MAX_STEPS, _MAX_HALVINGS = 200, 12
+_MAX_STEPS, _MAX_HALVINGS, _ROUNDINGS_LEFT = 200, 12, 32
 _LBFGS = optax.lbfgs(linesearch=None)
 
 
@@ -29,7 +29,7 @@ def minimize_nll(
     ridge: Any = 0.0,
     curvature: Any = 1.0,
     bounds: tuple[Any, Any] = (-np.inf, np.inf),
-    tolerance: float = 1e-7,
+    dtype: type = np.float64,
 ) -> Parameters:
     """The parameters at which mean NLL + Σ ridge · (parameter − start)² is lowest. It must be convex in them.
 
@@ -38,7 +38,7 @@ def minimize_nll(
 
     Args:
         curvature: A rough second derivative of the loss by each parameter. A good one saves most steps.
-        tolerance: The fit ends when the gradient's length is at most this share of the loss.
+        dtype: The fit ends when the gain that is left nears this type's rounding. float32 is twice as fast.
     """
     is_used = scores[np.arange(len(labels)), labels] > -np.inf
     blocks = list(_blocks(scores, labels, is_used / max(is_used.sum(), 1)))
@@ -47,11 +47,12 @@ def minimize_nll(
     lowest, highest = map(flatten, bounds)
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = ridge @ (point - origin) ** 2, 2 * ridge * (point - origin)
-        parameters = jax.device_put(unflatten(point))
+        parameters = jax.device_put(unflatten(point.astype(dtype)))
+        totals = np.float64(0), unflatten(np.zeros(point.shape, dtype))
         for block in blocks:
-            nll, slopes = _nll_and_gradient(logits_of, parameters, constants, *block)
-            loss, gradient = loss + float(nll), gradient + flatten(slopes)
+            totals = _add_block(logits_of, dtype, totals, parameters, constants, *block)
+        loss = float(totals[0]) + np.sum(ridge * (point - origin) ** 2)
+        gradient = flatten(totals[1]) + 2 * ridge * (point - origin)
         is_blocked = np.where(gradient > 0, point <= lowest, point >= highest)
         return loss, np.where(is_blocked, 0, gradient)
 
@@ -59,7 +60,7 @@ def minimize_nll(
         point, (loss, gradient) = origin, loss_and_gradient(origin)
         state = fresh = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_LBFGS.init, point))
         for _ in range(_MAX_STEPS):
-            if np.linalg.norm(gradient / scale) <= tolerance * loss:
+            if np.sum((gradient / scale) ** 2) <= _ROUNDINGS_LEFT * np.finfo(dtype).eps * loss:
                 break
             update, next_state = _update(gradient / scale, state, point * scale)
             target = np.clip(point + np.where(gradient, update, 0) / scale, lowest, highest)
@@ -87,20 +88,26 @@ def _line_search(
     return None
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@functools.partial(jax.value_and_grad, argnums=1)
-def _nll_and_gradient(
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _add_block(
     logits_of: LogitsOf,
+    dtype: type,
+    totals: tuple[Any, Parameters],
     parameters: Parameters,
     constants: Any,
     scores: jax.Array,
     labels: jax.Array,
     weights: jax.Array,
-) -> jax.Array:
+) -> tuple[Any, Parameters]:
+    """Adds these rows' part of the loss and of its gradient to the totals."""
     # A masked class's −inf would turn the gradient into NaN.
-    finite = jnp.maximum(scores, jnp.finfo(jnp.float32).min).astype(jnp.float64)
-    logits = logits_of(parameters, finite, constants)
-    return weights @ optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    finite = jnp.maximum(scores, jnp.finfo(jnp.float32).min).astype(dtype)
+
+    def nll(parameters: Parameters) -> jax.Array:
+        logits = logits_of(parameters, finite, constants)
+        return weights @ optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+    return jax.tree.map(jnp.add, totals, jax.value_and_grad(nll)(parameters))
 
 
 def _flattening(like: Parameters) -> tuple[Callable[[Any], np.ndarray], Callable[[np.ndarray], Parameters]]:

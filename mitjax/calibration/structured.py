@@ -16,8 +16,7 @@ import numpy as np
 from mitjax.calibration import temperature
 from mitjax.calibration.predictions import blocks, log_softmax
 
-_TOLERANCE = 1e-3
-_SLOPE_RIDGE = 1.0
+_SLOPE_RIDGE = 0.1
 _CURVATURE_ROWS = 2000
 
 
@@ -42,7 +41,7 @@ def fit(scores: np.ndarray, labels: np.ndarray, *, is_matrix: bool) -> dict[str,
         ridge=ridge,
         curvature={name: curvature[name] + 2 * ridge[name] for name in start},
         bounds=({"slopes": 0.0, "weights": -np.inf, "bias": -np.inf}, np.inf),
-        tolerance=_TOLERANCE,
+        dtype=np.float32,
     )
 
 

@@ -2,6 +2,7 @@ from .calibration.ece import expected_calibration_error as expected_calibration_
 from .calibration.temperature import fit_temperature as fit_temperature
 from .config.defaults import default_config as default_config
 from .config.loading import load_config as load_config
+from .formats.fitted import load_calibrator as load_calibrator
 from .methods.interface import Method as Method
 from .methods.interface import Pairing as Pairing
 from .methods.interface import Pairs as Pairs
@@ -15,7 +16,8 @@ from .methods.mixing import mix as mix
 from .methods.pairing import random_partners as random_partners
 from .methods.presets import register_preset as register_preset
 from .models.pretrained import load_pretrained as load_pretrained
-from .runs.judging import calibration_report as calibration_report
+from .runs.calibrating import calibration_report as calibration_report
+from .runs.calibrating import fit_calibrator as fit_calibrator
 from .runs.judging import compare_models as compare_models
 from .runs.running import train as train
 from .runs.trained import load_run as load_run

@@ -46,7 +46,9 @@ def rows_needed(rows: Rows, max_error: float) -> int | None:
         return None
     error, share = wrong[is_under] / accepted[is_under], accepted[is_under] / len(rows.correct)
     spread = 1.645 * math.sqrt(max_error * (1 - max_error)) + 0.84 * np.sqrt(error * (1 - error))
-    return math.ceil(np.min(np.maximum((spread / (max_error - error)) ** 2, accepted_rows_needed(max_error)) / share))
+    return math.ceil(
+        np.min(np.maximum((spread / (max_error - error)) ** 2, accepted_rows_needed(max_error)) / share)
+    )
 
 
 def _sequence(rows: Rows, max_error: float) -> np.ndarray:

@@ -59,23 +59,34 @@ def positive_class(classes: Sequence[Mapping[str, Any]], stages: Mapping[str, Ro
 
 
 def shares(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:
-    return [part / whole if whole else None for part, whole in zip(parts.tolist(), wholes.tolist(), strict=True)]
+    return [
+        part / whole if whole else None for part, whole in zip(parts.tolist(), wholes.tolist(), strict=True)
+    ]
 
 
 def unpredicted_class_warnings(classes: Sequence[Mapping[str, Any]]) -> list[str]:
     present = [each for each in classes if each["n_test"]]
     before = [each["name"] for each in present if each["precision"] is None]
-    after = [each["name"] for each in present if each["precision"] is not None and each.get("calibrated_precision", 0) is None]
+    after = [
+        each["name"]
+        for each in present
+        if each["precision"] is not None and each.get("calibrated_precision", 0) is None
+    ]
     return [
         f"{when} never predicted, though the test rows hold {'it' if len(names) == 1 else 'them'}: "
         f"{shortlist(names)}. Accuracy and top-label ECE hide this; see the figures by class."
-        for names, when in ((before, _some(before).capitalize()), (after, f"After calibration, {_some(after)}"))
+        for names, when in (
+            (before, _some(before).capitalize()),
+            (after, f"After calibration, {_some(after)}"),
+        )
         if names
     ]
 
 
 def scarce_class_warnings(val: Predictions, names: Sequence[str]) -> list[str]:
-    scarce = [names[index] for index in np.flatnonzero(np.bincount(val.labels, minlength=len(names)) < _SCARCE_ROWS)]
+    scarce = [
+        names[index] for index in np.flatnonzero(np.bincount(val.labels, minlength=len(names)) < _SCARCE_ROWS)
+    ]
     return [
         f"{_some(scarce).capitalize()} in fewer than {_SCARCE_ROWS} validation rows: {shortlist(scarce)}. The "
         "calibration says little about such a class. Hold out more of its rows."

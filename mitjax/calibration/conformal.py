@@ -24,7 +24,11 @@ def fit_sets(
     true_probabilities: np.ndarray, labels: np.ndarray, num_classes: int, coverage: float, per_class: bool
 ) -> SetRule:
     """From each row's probability of its true class. The rows must not have fitted the calibrator."""
-    groups = [true_probabilities[labels == index] for index in range(num_classes)] if per_class else [true_probabilities]
+    groups = (
+        [true_probabilities[labels == index] for index in range(num_classes)]
+        if per_class
+        else [true_probabilities]
+    )
     thresholds = [_threshold(group, coverage) for group in groups]
     return SetRule(coverage, per_class, np.resize(thresholds, num_classes))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mitjax.calibration import abstention, ranking
 from mitjax.calibration.classes import shares
-from mitjax.calibration.policy import Policy, Request, too_few_rows
+from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import Predictions, Rows
 
 # Another calibrator is worth a mention if it lowers NLL by this share, and by this many standard errors.
@@ -16,16 +16,11 @@ _CLEAR_SHARE, _CLEAR_ERRORS = 0.02, 2.0
 def describe_policy(policy: Policy | None) -> dict[str, Any]:
     """The keys that need no test rows."""
     if policy is None:
-        return dict.fromkeys(("calibrator", "n_fit", "ranking", "sets", "abstention"))
-    sets, accept, ranked = policy.set_rule, policy.accept_rule, policy.ranking
+        return dict.fromkeys(("calibrator", "n_fit", "sets", "abstention"))
+    sets, accept = policy.set_rule, policy.accept_rule
     return {
         "calibrator": policy.method,
         "n_fit": policy.n_fit,
-        "ranking": ranked
-        and [
-            {"calibrator": name, "nll": ranked.nll(name), "standard_error": ranked.gap(name, ranked.best())[1]}
-            for name in sorted(ranked.losses, key=ranked.nll)
-        ],
         "sets": sets and {"target": sets.coverage, "per_class": sets.per_class},
         "abstention": accept and accept._asdict() | {"confidence": abstention.CONFIDENCE},
     }
@@ -54,17 +49,20 @@ def measure_policy(policy: Policy, test: Predictions, calibrated: Rows) -> dict[
     return figures
 
 
-def advise(val: Predictions, request: Request) -> tuple[list[str], ranking.Ranking | None]:
-    """For a user who named no calibrator: whether another would do better, and the ranking that says so."""
-    if request.method is not None:
-        return [], None
-    if not ranking.has_enough_rows(val):
-        return [too_few_rows(val)], None
-    ranked = ranking.rank(val, ranking.QUICK)
+def describe_ranking(ranked: ranking.Ranking) -> list[dict[str, Any]]:
+    """From the best. The standard error is that of the gap to the best."""
+    return [
+        {"calibrator": name, "nll": ranked.nll(name), "standard_error": ranked.gap(name, ranked.best())[1]}
+        for name in sorted(ranked.losses, key=ranked.nll)
+    ]
+
+
+def better_calibrator_advice(ranked: ranking.Ranking) -> list[str]:
     better = ranked.chosen()
     gain, error = ranked.gap("temperature", better)
-    advice = (
+    if gain <= max(_CLEAR_SHARE * ranked.nll("temperature"), _CLEAR_ERRORS * error):
+        return []
+    return [
         f"`{better}` would clearly do better than a temperature: in cross-validation on the validation rows, its "
         f"NLL is {ranked.nll(better):.4f} against {ranked.nll('temperature'):.4f}. Try --calibrator auto."
-    )
-    return [advice] * (gain > max(_CLEAR_SHARE * ranked.nll("temperature"), _CLEAR_ERRORS * error)), ranked
+    ]

@@ -77,7 +77,10 @@ _update = jax.jit(_LBFGS.update)
 
 
 def _line_search(
-    evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]], point: np.ndarray, trial: np.ndarray, loss: float
+    evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    point: np.ndarray,
+    trial: np.ndarray,
+    loss: float,
 ) -> tuple[np.ndarray, float, np.ndarray] | None:
     """optax's own line searches take a second to compile, which is several times the whole fit."""
     for _ in range(_MAX_HALVINGS):

@@ -1,39 +1,34 @@
 """Reliability diagrams before and after scaling."""
 
 import io
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
-from numpy.typing import ArrayLike
 
-from mitjax.calibration import bins, checks
-from mitjax.calibration.predictions import Predictions, TopLabel, from_logits
+from mitjax.calibration import bins, metrics
+from mitjax.calibration.policy import Policy
+from mitjax.calibration.predictions import Rows
 
 _INK, _BAND = "#1f5fa8", "#cfd4da"
 _MOST_LABELLED_BINS = 20
 
 
-def reliability_png(
-    test_logits: ArrayLike, test_labels: ArrayLike, temperature: float | None, num_bins: int = 15
-) -> bytes:
-    """The diagram before scaling and, given a temperature, the one after it."""
-    return render(reliability_figure(from_logits(test_logits, test_labels), temperature, num_bins), "png")
-
-
-def reliability_figure(test: TopLabel, temperature: float | None, num_bins: int) -> Figure:
-    checks.check_num_bins(num_bins)
-    panels = {"Before scaling": test.confidence}
-    if temperature is not None and isinstance(test, Predictions):
-        panels[f"After scaling, T = {temperature:.3g}"] = test.confidence_at(temperature)
+def reliability_figure(stages: Mapping[str, Rows], policy: Policy | None) -> Figure:
+    """A diagram of the rows before calibration and, if `stages` has them, of those after the policy's."""
+    panels = {"Before scaling": stages[metrics.BEFORE]}
+    if policy and metrics.AFTER in stages:
+        how = f"T = {policy.parameters:.3g}" if policy.method == "temperature" else policy.method
+        panels[f"After scaling, {how}"] = stages[metrics.AFTER]
     # A bare Figure needs no screen and leaves pyplot's global state alone.
     figure = Figure(figsize=(0.4 + 5 * len(panels), 6.2), layout="constrained")
     axes = figure.subplots(2, len(panels), sharex=True, sharey="row", height_ratios=[3.4, 1], squeeze=False)
-    for (upper, lower), (title, confidence) in zip(axes.T, panels.items(), strict=True):
-        upper.set_title(f"{title}: ECE {bins.ece(confidence, test.correct, num_bins):.2%}")
-        _draw_accuracy(upper, confidence, test.correct, num_bins)
-        _draw_counts(lower, confidence, num_bins)
+    for (upper, lower), (title, rows) in zip(axes.T, panels.items(), strict=True):
+        upper.set_title(f"{title}: ECE {metrics.ece(rows):.2%}")
+        _draw_accuracy(upper, rows.confidence, rows.correct, rows.num_bins)
+        _draw_counts(lower, rows.confidence, rows.num_bins)
     axes[0, 0].set_ylabel("Accuracy")
     axes[1, 0].set_ylabel("Examples")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

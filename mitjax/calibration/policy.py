@@ -31,7 +31,10 @@ class Request:
     def __post_init__(self) -> None:
         if self.method not in (None, AUTO, *CALIBRATORS):
             raise UserError(unknown("calibrator", str(self.method), [*CALIBRATORS, AUTO]))
-        for name, value, example in (("coverage", self.coverage, 0.9), ("maximum error", self.max_error, 0.05)):
+        for name, value, example in (
+            ("coverage", self.coverage, 0.9),
+            ("maximum error", self.max_error, 0.05),
+        ):
             if value is not None and not (isinstance(value, numbers.Real) and 0 < value < 1):
                 raise UserError(
                     f"The {name} must lie between 0 and 1, and is {value!r}. For {example:.0%}, give {example}."
@@ -82,7 +85,9 @@ def fit_policy(val: Predictions, request: Request, class_names: Sequence[str] | 
         accept_rule = abstention.fit_threshold(proposing, testing, float(request.max_error))
         policy = policy._replace(accept_rule=accept_rule)
         if accept_rule.threshold is None:
-            needed = abstention.rows_needed(val.calibrated_rows(policy.log_probabilities, 1), accept_rule.max_error)
+            needed = abstention.rows_needed(
+                val.calibrated_rows(policy.log_probabilities, 1), accept_rule.max_error
+            )
             warnings.append(_no_threshold(accept_rule.max_error, len(val), needed))
     return policy._replace(warnings=warnings)
 
@@ -115,7 +120,9 @@ def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
     parameters = CALIBRATORS[method].fit(val.gaps, val.labels)
     warnings = fit_warnings(method, parameters, val)
     if is_few and asked not in (None, "none"):
-        warnings.append(too_few_rows(val) + f" So `auto` ranked nothing, and took `{method}`." * (asked == AUTO))
+        warnings.append(
+            too_few_rows(val) + f" So `auto` ranked nothing, and took `{method}`." * (asked == AUTO)
+        )
     return Policy(method, parameters, len(val), warnings=warnings, ranking=ranked)
 
 
@@ -128,7 +135,9 @@ def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[
             f"{goal} to set its threshold, and there are {len(rows):,}. So every set holds every class. Give at "
             f"least {in_all:,} validation rows, or ask for less."
         ] * (len(rows) < needed)
-    short = [names[index] for index in np.flatnonzero(np.bincount(rows.labels, minlength=len(names)) < needed)]
+    short = [
+        names[index] for index in np.flatnonzero(np.bincount(rows.labels, minlength=len(names)) < needed)
+    ]
     return [
         f"{goal} of each class to set its threshold. These have fewer, and so are in every set: "
         f"{shortlist(short)}. Give well over {in_all:,} validation rows of each, or ask for less."

@@ -117,7 +117,9 @@ class Predictions(TopLabel):
         return np.concatenate([np.abs(_pick(logs, self.labels[rows])) for rows, _, logs in parts])
 
     def calibrated_probabilities(self, calibrate: Calibrate) -> np.ndarray:
-        return np.concatenate([np.exp(logs, dtype=np.float32) for *_, logs in self.calibrated_blocks(calibrate)])
+        return np.concatenate(
+            [np.exp(logs, dtype=np.float32) for *_, logs in self.calibrated_blocks(calibrate)]
+        )
 
     def confidence_at(self, temperature: float) -> np.ndarray:
         """The top-label confidence alone, to float32's precision."""

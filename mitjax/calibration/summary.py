@@ -17,11 +17,16 @@ NUM_BINS = 15
 
 
 class Assessment(NamedTuple):
-    """`summary` is JSON-safe, with None for what the input cannot give. `stages` holds the test rows `BEFORE`
-    calibration and, if there was one, `AFTER` it."""
+    """One model's figures.
+
+    Attributes:
+        summary: JSON-safe, with None for what the input cannot give.
+        stages: The test rows `BEFORE` calibration and, if there was one, `AFTER` it.
+    """
 
     summary: dict[str, Any]
     stages: dict[str, Rows]
+    policy: Policy | None
 
 
 def assess_logits(
@@ -85,7 +90,7 @@ def assess(
         "positive_class": classes.positive_class(by_class, stages),
         "classes": by_class or None,
     }
-    return Assessment(summary, stages)
+    return Assessment(summary, stages, policy)
 
 
 def check_splits(test: TopLabel, val: Predictions | None) -> None:

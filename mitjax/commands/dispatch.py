@@ -12,7 +12,8 @@ from mitjax.version import __version__
 # Each is a module of this package, imported only when it is run.
 _COMMANDS = {
     "train": "train a classifier, fit its temperature and report",
-    "calibrate": "tell whether saved predictions are calibrated",
+    "calibrate": "tell whether saved predictions are calibrated, and fit a calibrator",
+    "apply": "apply a saved calibrator to new scores",
     "compare": "tell whether one model really beats another",
     "predict": "label images with a trained run, with calibrated confidence",
     "plan": "compile a training step for a TPU slice, and tell whether it fits",

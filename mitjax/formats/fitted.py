@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mitjax.calibration.abstention import AcceptRule
+from mitjax.calibration.classes import names_of
+from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import ZERO_PROBABILITY, ModelPredictions, Predictions, blocks
 from mitjax.errors import UserError
@@ -16,6 +19,7 @@ from mitjax.files import user_path
 from mitjax.formats import calibrator_file
 from mitjax.formats.calibrator_file import Inputs
 from mitjax.formats.load import Hints, Scores, Source, load_scores
+from mitjax.text import shortlist
 
 
 class Decisions(NamedTuple):
@@ -55,18 +59,37 @@ class FittedCalibrator:
 
     def sets(self, scores: Source, **hints: Any) -> Any:
         """[rows, classes] booleans: whether each class is in the row's prediction set."""
-        if self.policy.set_rule is None:
-            raise UserError("This calibrator has no prediction sets. Fit it with a coverage, such as 0.9.")
-        return self.policy.set_rule.sets(self(scores, **hints))
+        return self.set_rule().sets(self(scores, **hints))
 
     def accepts(self, scores: Source, **hints: Any) -> Any:
         """[rows] booleans: whether the row's first choice is accepted, and not deferred."""
-        if self.policy.accept_rule is None:
-            raise UserError("This calibrator has no threshold for deferring. Fit it with a max_error, such as 0.05.")
-        return self.policy.accept_rule.accepts(self(scores, **hints).max(axis=1))
+        return self.accept_rule().accepts(self(scores, **hints).max(axis=1))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         calibrator_file.write(user_path(path), self.policy, self.inputs)
+
+    def set_rule(self) -> SetRule:
+        if self.policy.set_rule is None:
+            raise UserError("This calibrator has no prediction sets. Fit one with a coverage, such as 0.9.")
+        return self.policy.set_rule
+
+    def accept_rule(self) -> AcceptRule:
+        if self.policy.accept_rule is None:
+            raise UserError(
+                "This calibrator has no threshold for deferring. Fit one with a max_error, such as 0.05."
+            )
+        return self.policy.accept_rule
+
+    def for_classes(self, class_names: Sequence[str], model: str) -> "FittedCalibrator":
+        """Itself, if it takes the logits of these classes in this order. Numbered classes match any names."""
+        own = names_of(self.class_names, self.inputs.num_classes)
+        if len(own) != len(class_names) or (self.class_names and own != list(class_names)):
+            problem = f"is for the classes {shortlist(own)}, and {model} has {shortlist(class_names)}"
+        elif self.kind != "logits":
+            problem = f"was fitted on {self.kind}, and {model} gives logits"
+        else:
+            return self
+        raise UserError(f"The calibrator {problem}. Fit one with `mitjax calibrate RUN --save`.")
 
     def read(self, source: Source, hints: Hints) -> Scores:
         expected = {"expected_classes": self.inputs.num_classes, "expected_class_names": self.class_names}
@@ -80,7 +103,9 @@ class FittedCalibrator:
                 probabilities[rows] = self._probabilities(scores[rows].astype(np.float64))
         set_rule, accept_rule = self.policy.set_rule, self.policy.accept_rule
         sets = set_rule.sets(probabilities) if set_rule else None
-        return Decisions(probabilities, sets, accept_rule.accepts(probabilities.max(axis=1)) if accept_rule else None)
+        return Decisions(
+            probabilities, sets, accept_rule.accepts(probabilities.max(axis=1)) if accept_rule else None
+        )
 
     def _probabilities(self, scores: Any) -> Any:
         xp = scores.__array_namespace__()
@@ -94,7 +119,9 @@ class FittedCalibrator:
         scores = scores.astype(xp.promote_types(scores.dtype, xp.float32))
         if count == 2 and scores.shape[1:] in ((), (1,)):
             positive = scores.reshape(-1)
-            return xp.stack([1 - positive if self.kind == "probabilities" else xp.zeros_like(positive), positive], 1)
+            return xp.stack(
+                [1 - positive if self.kind == "probabilities" else xp.zeros_like(positive), positive], 1
+            )
         if scores.shape[1:] != (count,):
             raise UserError(f"The scores have the shape {scores.shape}. Give (rows, {count}).")
         return scores

@@ -16,7 +16,11 @@ DECISION_SUFFIXES = (".npz", ".csv")
 
 
 def save_probabilities(
-    path: Path, probabilities: np.ndarray, labels: np.ndarray, classes: Sequence[str] | None, ids: np.ndarray | None
+    path: Path,
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str] | None,
+    ids: np.ndarray | None,
 ) -> None:
     """Labelled rows. A CSV numbers the classes."""
     count, suffix = probabilities.shape[1], path.suffix.lower()
@@ -24,13 +28,21 @@ def save_probabilities(
         if suffix == ".npy":
             np.save(file, probabilities.astype(np.float32))
         elif suffix == ".npz":
-            _write_npz(file, classes or range(count), ids, probabilities=probabilities.astype(np.float32), labels=labels)
+            _write_npz(
+                file,
+                classes or range(count),
+                ids,
+                probabilities=probabilities.astype(np.float32),
+                labels=labels,
+            )
         else:
             rows = ([*_figures(row), label] for row, label in zip(probabilities, labels, strict=True))
             _write_csv(file, [*(f"prob_{index}" for index in range(count)), "label"], rows, ids)
 
 
-def save_decisions(path: Path, decisions: Decisions, classes: Sequence[str] | None, ids: np.ndarray | None) -> None:
+def save_decisions(
+    path: Path, decisions: Decisions, classes: Sequence[str] | None, ids: np.ndarray | None
+) -> None:
     probabilities, sets, accepted = decisions
     names = list(classes or map(str, range(probabilities.shape[1])))
     head = [*(f"prob_{name}" for name in names), "prediction"]
@@ -38,7 +50,9 @@ def save_decisions(path: Path, decisions: Decisions, classes: Sequence[str] | No
 
     def rows() -> Iterator[list[Any]]:
         for row, values in enumerate(probabilities):
-            flags = [flag for part in (sets, accepted) if part is not None for flag in np.ravel(part[row]).tolist()]
+            flags = [
+                flag for part in (sets, accepted) if part is not None for flag in np.ravel(part[row]).tolist()
+            ]
             yield [*_figures(values), as_cell(names[values.argmax()]), *flags]
 
     with atomically(path) as partial, partial.open("wb") as file:

@@ -1,42 +1,16 @@
-"""A report as blocks of plain text, which each format escapes in its own way."""
+"""The report on a folder of runs."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mitjax.calibration.metrics import Metric, Unit, compared_metrics
 from mitjax.reporting import paper
+from mitjax.reporting.blocks import Block, Heading, Items, Paragraph, Plots, Table
 from mitjax.reporting.grouping import Section, Seeds, show
 from mitjax.reporting.runs import Note, tabulated_metrics
 
 VERDICTS = {"A": "worse", "B": "better", "inconclusive": "inconclusive"}
 _SIZES = {"n_train": "training", "n_val": "validation", "n_test": "test"}
-
-
-class Heading(NamedTuple):
-    level: int
-    text: str
-
-
-class Paragraph(NamedTuple):
-    text: str
-
-
-class Items(NamedTuple):
-    lines: list[str]
-
-
-class Table(NamedTuple):
-    """The first row is the head, and the first column names the rows."""
-
-    rows: list[list[str]]
-
-
-class Plots(NamedTuple):
-    section: Section
-    backbone: str
-
-
-Block = Heading | Paragraph | Items | Table | Plots
 
 
 def compose(sections: Sequence[Section], notes: Sequence[Note], baseline: str) -> Iterator[Block]:

@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from mitjax.calibration.plots import render
+from mitjax.reporting.blocks import Plots
 from mitjax.reporting.digest import TEMPERATURES
-from mitjax.reporting.document import Plots
 from mitjax.reporting.grouping import Seeds
 from mitjax.text import one_line
 

@@ -2,10 +2,11 @@
 
 import base64
 import html
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
-from mitjax.reporting.document import Block, Heading, Items, Paragraph, Plots, Table
+from mitjax.reporting.blocks import Block, Gallery, Heading, Items, Paragraph, Picture, Plots, Table
 from mitjax.text import one_line
 
 _LATEX = {
@@ -35,21 +36,24 @@ _HTML_START = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Accuracy and calibration</title>
 <link rel="icon" href="data:,">
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430 }
 body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 h2 { border-bottom: 2px solid #1f5fa8; margin-top: 2.5rem }
 h3 { font-size: 1rem; margin: 1.6rem 0 .3rem }
-h2, h3, p, li { overflow-wrap: anywhere }
+h1, h2, h3, p, li, figcaption { overflow-wrap: anywhere }
 p { max-width: 52rem }
-div { overflow-x: auto }
+div { overflow: auto; max-height: 90vh; width: fit-content; max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #dde1e6 }
-th { background: #f1f3f6 }
-tr > :first-child { text-align: left; white-space: nowrap }
+th { background: #f1f3f6; position: sticky; top: 0 }
+tr > :first-child { text-align: left; white-space: pre }
 img { max-width: 100% }
+section { display: grid; grid-template-columns: repeat(auto-fill, 160px); gap: 1rem }
+figure { margin: 0; font-size: .8rem }
+figure img { width: 160px; image-rendering: pixelated }
+@media print { div { max-height: none } }
 </style>"""
 
 
@@ -122,29 +126,39 @@ def page(blocks: Iterable[Block]) -> str:
     """One file, with no script and nothing to fetch."""
     from mitjax.reporting import figures  # Matplotlib is slow to import.
 
-    def element(tag: str, text: str) -> str:
-        return f"<{tag}>{html.escape(one_line(text))}</{tag}>"
+    def element(tag: str, text: str, attributes: str = "") -> str:
+        return f"<{tag}{attributes}>{html.escape(one_line(text))}</{tag}>"
 
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(element(tag, cell) for cell in cells)}</tr>"
+    def row(tag: str, cells: Sequence[str], shades: Sequence[float] = ()) -> str:
+        tints = ["", *(f' style="background: rgb(31 95 168 / {shade / 2:.0%})"' for shade in shades)]
+        parts = itertools.zip_longest(cells, tints, fillvalue="")
+        return f"<tr>{''.join(element(tag, cell, tint) for cell, tint in parts)}</tr>"
+
+    def image(description: str, png: bytes) -> str:
+        source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        return f'<img alt="{html.escape(one_line(description))}" src="{source}">'
 
     lines = [_HTML_START]
     for block in blocks:
         match block:
             case Heading(level, text):
-                lines.append(element(f"h{level}", text))
+                lines += [element("title", text)] * (level == 1) + [element(f"h{level}", text)]
             case Paragraph(text):
                 lines.append(element("p", text))
             case Items(texts):
                 lines += ["<ul>", *(element("li", text) for text in texts), "</ul>"]
-            case Table(rows):
-                lines += [
-                    "<div><table>",
-                    row("th", rows[0]),
-                    *(row("td", r) for r in rows[1:]),
-                    "</table></div>",
-                ]
+            case Table([head, *body], shades):
+                lines += ["<div><table>", row("th", head)]
+                lines += [row("td", *each) for each in zip(body, shades or [[]] * len(body), strict=True)]
+                lines.append("</table></div>")
             case Plots():
-                image = base64.b64encode(figures.draw([block], "png")).decode()
-                lines.append(f'<img alt="{figures.DESCRIPTION}" src="data:image/png;base64,{image}">')
+                lines.append(image(figures.DESCRIPTION, figures.draw([block], "png")))
+            case Picture():
+                lines.append(image(*block))
+            case Gallery(pictures):
+                cards = (
+                    f"<figure>{image(*each)}{element('figcaption', each.description)}</figure>"
+                    for each in pictures
+                )
+                lines += ["<section>", *cards, "</section>"]
     return "\n".join([*lines, "</html>", ""])

@@ -1,37 +1,47 @@
 """One model's figures, a comparison or a run's results, as a table and a plain sentence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, Unit, compared_metrics
-from mitjax.text import align, number, paragraph, percent, printable
+from mitjax.calibration.metrics import compared_metrics
+from mitjax.reporting import findings
+from mitjax.reporting.findings import Summary, show
+from mitjax.text import align, number, one_line, paragraph, percent, printable
+
+_MOST_CLASSES, _LONGEST_NAME = 12, 30
 
 
-def format_summary(summary: Mapping[str, Any]) -> str:
-    """The closing table. Warnings are not in it: they belong on standard error."""
-    is_scaled = summary["temperature"] is not None
-    rows = [
-        ["", "unscaled", "scaled"],
-        *(
-            [metric.title, *(show(summary[prefix + name], metric.unit) for prefix in (BEFORE, AFTER))]
-            for name, metric in METRICS.items()
-            if name in summary  # A stored run may be older than a metric.
+def format_summary(summary: Summary, shows_ranking: bool = False) -> str:
+    """The closing tables. Warnings are not in them: they belong on standard error."""
+    parts = [
+        findings.sizes(summary),
+        align(findings.ranking_table(summary)) if shows_ranking and summary["ranking"] else "",
+        paragraph(findings.about_the_calibrator(summary)),
+        align(findings.metric_table(summary)),
+        _temperatures(summary),
+        _classes(summary),
+        *map(
+            paragraph,
+            (findings.verdict(summary), findings.about_sets(summary), findings.about_abstention(summary)),
         ),
-        ["Noise floor of ECE", percent(summary["unscaled_noise_floor"]), percent(summary["noise_floor"])],
-        ["  its 95% range", _span(summary["unscaled_noise_range"]), _span(summary["noise_range"])],
+        *map(paragraph, summary.get("advice", ())),
     ]
-    table = align(rows if is_scaled else [row[:2] for row in rows])
-    sizes = f"{summary['n_test']:,} test rows, {summary['n_val'] or 0:,} validation rows"
-    parts = [f"{sizes}, {summary['num_bins']} bins", table, _temperatures(summary), _conclusion(summary)]
-    return "\n\n".join(part for part in parts if part)
+    return printable("\n\n".join(filter(None, parts)))
 
 
-def show(value: float | None, unit: Unit, sign: str = "") -> str:
-    return (percent if unit is Unit.RATE else number)(value, sign)
-
-
-def _span(ends: Sequence[float]) -> str:
-    return f"{100 * ends[0]:.2f}-{100 * ends[1]:.2f}%"
+def _classes(summary: Summary) -> str:
+    if not summary.get("classes"):
+        return ""
+    head, *body = findings.class_table(summary)
+    recalls = [each[findings.last_stage(summary) + "recall"] for each in summary["classes"]]
+    rest = ""
+    if len(body) > _MOST_CLASSES:
+        rest = (
+            f"\nThese have the lowest recall of {len(body):,} classes. `calibrate --out` and --json give all."
+        )
+        found = [index for index, recall in enumerate(recalls) if recall is not None]
+        body = [body[index] for index in sorted(found, key=recalls.__getitem__)[:5]]
+    return align([head, *([one_line(name)[:_LONGEST_NAME], *cells] for name, *cells in body)]) + rest
 
 
 def _temperatures(summary: Mapping[str, Any]) -> str:
@@ -39,11 +49,15 @@ def _temperatures(summary: Mapping[str, Any]) -> str:
         return ""
     rows = [["", "T", "test ECE"]]
     if summary["temperature"] is not None:
+        is_used = summary.get("calibrator", "temperature") == "temperature" and summary.get("n_fit") in (
+            None,
+            summary["n_val"],
+        )
         rows += [
             [
-                "Temperature by NLL (used above)",
+                "Temperature by NLL" + " (used above)" * is_used,
                 number(summary["temperature"]),
-                percent(summary["calibrated_ece"]),
+                percent(summary["calibrated_ece"]) if is_used else "",
             ],
             [
                 "Temperature by ECE (the paper's)",
@@ -53,23 +67,6 @@ def _temperatures(summary: Mapping[str, Any]) -> str:
         ]
     rows.append(["Optimal ECE (an oracle, not a result)", "", percent(summary["optimal_ece"])])
     return align(rows if len(rows) > 2 else [rows[1][::2]])
-
-
-def _conclusion(summary: Mapping[str, Any]) -> str:
-    if summary["verdict"] is None:
-        return "There is no verdict, since the model is untrained."
-    ece, chance = summary["ece"], summary["unscaled_noise_range"][1]
-    evidence = f"its ECE is {percent(ece)}, and chance alone gives up to {percent(chance)}"
-    if summary["verdict"] == "indistinguishable":
-        sentence = f"The model is indistinguishable from calibrated at this sample size: {evidence}."
-    else:
-        errs_both_ways = abs(summary["mean_confidence"] - summary["accuracy"]) < ece / 2
-        nuance = " on balance, though it errs both ways" if errs_both_ways else ""
-        sentence = f"The model is {summary['verdict']}{nuance}: {evidence}."
-    if summary["temperature"] is not None:
-        side = "above" if summary["calibrated_ece"] > summary["noise_range"][1] + 1e-9 else "within"
-        sentence += f" After scaling, ECE is {percent(summary['calibrated_ece'])}, {side} what chance gives."
-    return paragraph(sentence)
 
 
 def format_comparison(result: Mapping[str, Any]) -> str:

@@ -1,13 +1,12 @@
 """Calibrating one model's saved predictions: what `mitjax calibrate` does, and its functions."""
 
-
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mitjax.calibration import checks, decisions
+from mitjax.calibration import checks, decisions, ranking
 from mitjax.calibration.metrics import AFTER
-from mitjax.calibration.policy import Request, fit_policy
+from mitjax.calibration.policy import Request, fit_policy, too_few_rows
 from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
 from mitjax.calibration.summary import assess, check_splits
 from mitjax.errors import UserError
@@ -24,6 +23,7 @@ class Calibration(NamedTuple):
     summary: dict[str, Any]
     stages: dict[str, Rows]
     calibrator: FittedCalibrator | None
+    run: RunFolder | None
 
 
 def calibration_report(
@@ -86,29 +86,43 @@ def fit_calibrator(
 
 
 def calibrate(
-    model: ModelPredictions, request: Request, num_bins: int, run: RunFolder | None = None, must_fit: bool = False
+    model: ModelPredictions,
+    request: Request,
+    num_bins: int,
+    run: RunFolder | None = None,
+    *,
+    must_fit: bool = False,
+    must_rank: bool = False,
 ) -> Calibration:
     """With `must_fit`, a single labelled split counts as validation rows, and nothing is left to test on."""
     check_splits(model.test, model.val)
-    if model.val is None and not must_fit and request != Request():
+    rows = _rows_to_fit(model) if must_fit or request != Request() else model.val
+    if rows and not model.val and not must_fit:
         raise UserError(
             " ".join(["--calibrator, --coverage and --max-error need validation rows.", *model.warnings])
             + " Give them with --val, or add --save to fit on this file's rows without testing."
         )
-    rows = _rows_to_fit(model) if must_fit else model.val
-    calibrator = None if rows is None else _fit(model, rows, request, run)
+    calibrator = _fit(model, rows, request, run) if rows else None
     policy = calibrator.policy if calibrator else None
-    summary, stages = assess(model.test, model.val, policy if model.val else None, num_bins, model.class_names)
-    if policy and model.val and isinstance(model.test, Predictions):
+    summary, stages, _ = assess(model.test, model.val, policy, num_bins, model.class_names)
+    if policy and AFTER in stages and isinstance(model.test, Predictions):
         summary |= decisions.measure_policy(policy, model.test, stages[AFTER])
     else:
         summary |= decisions.describe_policy(policy)
-    advice = []
-    if policy and rows:
-        advice = decisions.advise(rows, request, policy)
-        summary["warnings"] = list(dict.fromkeys([*policy.warnings, *summary["warnings"]]))
-    summary |= {"kind": model.kind, "assumed": model.assumed, "advice": advice}
-    return Calibration(model, summary | {"warnings": model.warnings + summary["warnings"]}, stages, calibrator)
+
+    ranked, advice = policy.ranking if policy else None, []
+    if rows and not ranked and (request.method is None or must_rank) and ranking.has_enough_rows(rows):
+        ranked = ranking.rank(rows, ranking.QUICK)
+    if rows and request.method is None:
+        advice = decisions.better_calibrator_advice(ranked) if ranked else [too_few_rows(rows)]
+    summary |= {
+        "ranking": ranked and decisions.describe_ranking(ranked),
+        "advice": advice,
+        "kind": model.kind,
+        "assumed": model.assumed,
+        "warnings": model.warnings + summary["warnings"],
+    }
+    return Calibration(model, summary, stages, calibrator, run)
 
 
 def _rows_to_fit(model: ModelPredictions) -> Predictions:
@@ -120,6 +134,8 @@ def _rows_to_fit(model: ModelPredictions) -> Predictions:
     return rows
 
 
-def _fit(model: ModelPredictions, rows: Predictions, request: Request, run: RunFolder | None) -> FittedCalibrator:
+def _fit(
+    model: ModelPredictions, rows: Predictions, request: Request, run: RunFolder | None
+) -> FittedCalibrator:
     policy = fit_policy(rows, request, model.class_names)
-    return fitted_on(model, rows, policy, run and results_fingerprint(run.read_results()))
+    return fitted_on(model, rows, policy, results_fingerprint(run.read_results()) if run else None)

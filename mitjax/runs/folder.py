@@ -1,5 +1,6 @@
 """The files of a run's folder. `docs/runs.md` describes the format."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -26,6 +27,12 @@ DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` 
 RUN_FILES = (CONFIG, EPOCH_LOG, EVENTS, LOGITS, RELIABILITY, RESULTS, DIGEST)
 
 RESTORE = "Restore the run's folder from a copy, or train again in a new one."
+
+
+def results_fingerprint(results: Mapping[str, Any]) -> str:
+    """Tells one trained model from another, wherever its folder has been moved."""
+    figures = [results.get(key) for key in ("data_fingerprint", "steps", "seed", "accuracy", "nll")]
+    return hashlib.sha256(json.dumps(figures).encode()).hexdigest()[:16]
 
 
 class RunFolder:

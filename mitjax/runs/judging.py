@@ -7,40 +7,14 @@ from typing import Any
 from mitjax.calibration import checks
 from mitjax.calibration.comparison import compare
 from mitjax.calibration.predictions import ModelPredictions
-from mitjax.calibration.summary import summarize_predictions
 from mitjax.errors import UserError
 from mitjax.formats.load import Hints, Source, as_path, is_path, load
-from mitjax.runs.folder import CONFIG, LOGITS, RunFolder
+from mitjax.runs.folder import CONFIG, LOGITS, RELIABILITY, RUN_FILES, RunFolder
 from mitjax.runs.identity import identity
 
 _SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
 _MAX_DEPTH = 4
 _SAME_RESULTS = ("dataset", "backbone", "method", "n_train", "data_fingerprint")
-
-
-def calibration_report(
-    predictions: Source,
-    labels: Source | None = None,
-    *,
-    val: Source | None = None,
-    val_labels: Source | None = None,
-    kind: str | None = None,
-    classes: Sequence[str] | None = None,
-    label_column: str | None = None,
-    score_columns: Sequence[str] | None = None,
-    prediction_column: str | None = None,
-    positive: str | None = None,
-    id_column: str | None = None,
-    num_bins: int = 15,
-) -> dict[str, Any]:
-    """What `mitjax calibrate --json` prints. The arguments are that command's.
-
-    Where the command takes a file, this also takes an array, or a dict of arrays named as in an `.npz`.
-    Bad input raises a ValueError.
-    """
-    checks.check_num_bins(num_bins)
-    hints = Hints(kind, classes, label_column, score_columns, prediction_column, positive, id_column)
-    return report(load_model(predictions, labels, val, val_labels, hints), num_bins)
 
 
 def compare_models(
@@ -91,21 +65,33 @@ def load_model(
     )
 
 
-def report(model: ModelPredictions, num_bins: int) -> dict[str, Any]:
-    summary = summarize_predictions(model.test, model.val, num_bins)
-    warnings = model.warnings + summary.pop("warnings")
-    return summary | {"kind": model.kind, "assumed": model.assumed, "warnings": warnings}
-
-
 def single_source(source: Source) -> Source:
     """The file that a run's folder stands for; anything else as it is."""
+    return _file_of(_find_one(source))
+
+
+def run_of(source: Source) -> RunFolder | None:
+    return found if isinstance(found := _find_one(source), RunFolder) else None
+
+
+def files_of(source: str) -> list[str]:
+    """The files behind a command's input, which no output may replace."""
+    run = run_of(source)
+    return (
+        [_inside(run, name) for name in RUN_FILES if name != RELIABILITY]
+        if run
+        else [str(single_source(source))]
+    )
+
+
+def _find_one(source: Source) -> Source | RunFolder:
     found = _find(source, leave_out=())
     if len(found) > 1:
         raise UserError(
             f"{source!s} holds {len(found)} sets of predictions. Give one, such as {found[0]!s}, or judge "
             "folders of seeds with `mitjax compare`."
         )
-    return _file_of(found[0])
+    return found[0]
 
 
 def _seeds(side: Any, leave_out: Sequence[Source | None]) -> list[Source]:

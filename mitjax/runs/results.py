@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mitjax.calibration.summary import summarize
+from mitjax.calibration.summary import assess_logits
 from mitjax.runs.experiment import Experiment, library_versions
 from mitjax.runs.folder import LOGITS, RELIABILITY, RESULTS
 from mitjax.training import hosts
@@ -28,22 +28,30 @@ def write_results(
 def _write(
     experiment: Experiment, devices: Devices, progress: Progress, logits: Mapping[str, np.ndarray]
 ) -> None:
-    from mitjax.calibration.plots import reliability_png  # Matplotlib would delay the first step.
+    from mitjax.calibration.plots import reliability_figure, render  # Matplotlib would delay the first step.
 
     config, dataset, folder = experiment.config, experiment.dataset, experiment.folder
     arrays: dict[str, Any] = {"class_names": np.array(dataset.class_names, str)}
     for name, split in dataset.held_out.items():
         arrays |= {f"{name}_logits": logits[name], f"{name}_labels": split.labels}
+        if file_names := split.file_names():
+            arrays[f"{name}_ids"] = np.array(file_names, str)
     np.savez(archive := io.BytesIO(), **arrays)
     folder.write(LOGITS, archive.getvalue())
 
-    summary = summarize(logits["test"], dataset.test.labels, logits["val"], dataset.val.labels)
+    summary, stages, policy = assess_logits(
+        logits["test"],
+        dataset.test.labels,
+        logits["val"],
+        dataset.val.labels,
+        class_names=dataset.class_names,
+    )
     # A user's own model may come trained. Any other starts with a random head.
     if not progress.step and not config.model.function:
         summary |= {"verdict": None, "warnings": [_UNTRAINED], "figure_warnings": []}
     summary["warnings"] += [caveat.text for caveat in dataset.caveats]
     summary["figure_warnings"] += [each.text for each in dataset.caveats if not each.affects_predictions]
-    folder.write(RELIABILITY, reliability_png(logits["test"], dataset.test.labels, summary["temperature"]))
+    folder.write(RELIABILITY, render(reliability_figure(stages, policy), "png"))
     about_the_run = {
         "dataset": config.data.name,
         "backbone": config.model.name,

@@ -14,16 +14,19 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from mitjax.calibration.calibrators import CALIBRATORS
 from mitjax.calibration.grid import grid_warnings
+from mitjax.calibration.policy import Policy
+from mitjax.calibration.predictions import ZERO_PROBABILITY
 from mitjax.config.defaults import OWN_DATA, default_config, flatten, with_defaults
 from mitjax.data import images
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.decoding import Decoding
 from mitjax.errors import UserError
 from mitjax.files import user_path
+from mitjax.formats.calibrator_file import Inputs
+from mitjax.formats.fitted import FittedCalibrator, open_calibrator
 from mitjax.models.catalogue import NETWORKS
-from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESTORE, RESULTS, RunFolder
+from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESTORE, RESULTS, RunFolder, results_fingerprint
 from mitjax.runs.model_code import rebuild_model
 from mitjax.training import step
 from mitjax.training.checkpoints import Checkpoints, DamagedCheckpoint
@@ -32,6 +35,9 @@ from mitjax.training.checkpoints import Checkpoints, DamagedCheckpoint
 BATCH_SIZES = (1, 8, 64)
 
 Picture = np.ndarray | Image.Image | str | os.PathLike[str]
+GivenCalibrator = FittedCalibrator | str | os.PathLike[str] | None
+
+_UNSCALED = "The run had no validation images, so it has no temperature: the confidences are unscaled."
 
 
 class Run:
@@ -44,6 +50,7 @@ class Run:
         image_size: The side to which images are resized.
         decoding: How image files become pixels: as they did in training.
         temperature: What divides the logits; None if the run had no validation images.
+        calibrator: What turns the logits into probabilities: that temperature, unless another was given.
         warnings: The run's reasons to doubt its confidences.
     """
 
@@ -51,7 +58,7 @@ class Run:
         self.path, self.results = folder.path if folder.is_remote else Path(folder.path), results
         self._folder = folder
         try:
-            self._config, self._steps = _as_config(stored), int(results["steps"])
+            self._config, self._steps = as_config(stored), int(results["steps"])
             self.class_names = [str(name) for name in stored["data_summary"]["class_names"]]
             self.image_size = int(stored["data_summary"]["image_shape"][0])
             decoding = Decoding.from_json(stored["data_summary"].get("decoding"))
@@ -62,14 +69,28 @@ class Run:
             raise UserError(
                 f"{CONFIG} or {RESULTS} in {folder} is damaged ({type(error).__name__}: {error})\n{RESTORE}"
             ) from error
+        policy = Policy("temperature", self.temperature or 1.0, results.get("n_val") or 0)
+        inputs = Inputs(
+            "logits", len(self.class_names), self.class_names, ZERO_PROBABILITY, results_fingerprint(results)
+        )
+        self.calibrator = FittedCalibrator(policy, inputs)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
     def __call__(self, pictures: Picture | Iterable[Picture]) -> np.ndarray:
         """Calibrated probabilities: [images, classes] for a batch or a list, and [classes] for one image."""
-        logits = self.logits(pictures).astype(np.float64)
-        return np.exp(CALIBRATORS["temperature"].apply(self.temperature or 1.0, logits))
+        return self._decide(pictures, "probabilities")
+
+    def sets(self, pictures: Picture | Iterable[Picture]) -> np.ndarray:
+        """Whether each class is in each image's prediction set. It needs a calibrator with a coverage."""
+        self.calibrator.set_rule()
+        return self._decide(pictures, "sets")
+
+    def accepts(self, pictures: Picture | Iterable[Picture]) -> np.ndarray:
+        """Whether each image is accepted, and not deferred. It needs a calibrator with a maximum error."""
+        self.calibrator.accept_rule()
+        return self._decide(pictures, "accepted")
 
     def logits(self, pictures: Picture | Iterable[Picture]) -> np.ndarray:
         """The model's own outputs, before calibration."""
@@ -84,6 +105,22 @@ class Run:
             padded = np.stack(batch + batch[-1:] * (size - len(batch)))
             logits.append(np.asarray(self._classify(padded))[: len(batch)])
         return np.concatenate(logits)
+
+    def _decide(self, pictures: Picture | Iterable[Picture], part: str) -> np.ndarray:
+        logits = self.logits(pictures)
+        found = getattr(self.calibrator.decide(np.atleast_2d(logits)), part)
+        return found if logits.ndim == 2 else found[0]
+
+    def _use(self, calibrator: FittedCalibrator) -> None:
+        own = self.calibrator.inputs
+        self.calibrator = calibrator.for_classes(self.class_names, f"the run {self._folder}")
+        self.warnings = [text for text in self.warnings if text != _UNSCALED] + calibrator.warnings
+        self.warnings = list(dict.fromkeys(self.warnings))
+        if calibrator.inputs.run not in (None, own.run):
+            self.warnings.append(
+                "The calibrator was fitted on another run, so its confidences and guarantees do not hold for this "
+                "one. Fit one with `mitjax calibrate RUN --save`."
+            )
 
     def _pixels(self, pictures: list[Any]) -> list[np.ndarray]:
         given = [
@@ -113,26 +150,29 @@ class Run:
         return functools.partial(jax.jit(classify), jax.device_put(weights))
 
 
-def load_run(workdir: str | os.PathLike[str]) -> Run:
+def load_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None) -> Run:
     """Loads a finished run, as a callable from uint8 images to calibrated probabilities.
 
     It needs only the run's folder. If the run has a `model.function`, this runs that code.
+    `calibrator` is a fitted one, or the path of a saved one, to use in place of the run's temperature.
     An unfinished, damaged or newer run raises a ValueError.
     """
-    run = open_run(workdir)
+    run = open_run(workdir, calibrator)
     for warning in run.warnings:
         warnings.warn(warning, stacklevel=2)
     return run
 
 
-def open_run(workdir: str | os.PathLike[str]) -> Run:
+def open_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None) -> Run:
     folder = RunFolder(workdir)
     run = Run(folder, folder.read_results(), folder.read_config())
+    if calibrator is not None:
+        run._use(calibrator if isinstance(calibrator, FittedCalibrator) else open_calibrator(calibrator))
     _ = run._classify  # A damaged checkpoint is reported now, and not at the first image.
     return run
 
 
-def _as_config(stored: Mapping[str, Any]) -> ConfigDict:
+def as_config(stored: Mapping[str, Any]) -> ConfigDict:
     known = flatten(default_config())
     config = with_defaults({key: value for key, value in flatten(stored).items() if key in known})
     if not config.model.function and config.model.name not in NETWORKS:
@@ -154,9 +194,7 @@ def _warnings_for_predictions(results: Mapping[str, Any]) -> list[str]:
     about_figures = results.get("figure_warnings", grid_warnings(results))
     found = [text for text in results["warnings"] if text not in about_figures]
     if results["temperature"] is None:
-        found.append(
-            "The run had no validation images, so it has no temperature: the confidences are unscaled."
-        )
+        found.append(_UNSCALED)
     return found
 
 

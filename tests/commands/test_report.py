@@ -17,7 +17,7 @@ from mitjax import report
 from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config
 from mitjax.reporting import figures, formats, paper
-from mitjax.reporting.document import Table
+from mitjax.reporting.blocks import Table
 from mitjax.runs.checking import checked
 
 AWKWARD = ["=1+1", "a|b_c", "<script>x</script>", "_x_ $\\frac{$ 50% #&~^", "[é] 名\nline"]

@@ -1,0 +1,96 @@
+"""The plots of one model's report. They hold no text of the user's, which a font might lack."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from mitjax.calibration.metrics import AFTER, BEFORE, mistakes_by_rank
+from mitjax.calibration.predictions import Rows
+
+_BLUE, _ORANGE = "#1f5fa8", "#d55e00"
+_STYLES: dict[str, dict[str, Any]] = {
+    BEFORE: {"label": "Unscaled", "color": "0.55"},
+    AFTER: {"label": "Scaled", "color": _BLUE},
+}
+_MOST_BARS = 40
+
+
+def positive_reliability(positive: Mapping[str, Any]) -> Figure:
+    figure, axis = _figure("Probability of the positive class", "Share of rows that are positive", height=5)
+    axis.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
+    for prefix, style in _STYLES.items():
+        if curve := positive.get(f"{prefix}reliability"):
+            n, claimed, true = (
+                np.array([each[key] for each in curve]) for key in ("n", "mean_probability", "true_rate")
+            )
+            # Wilson's interval, which does not vanish for a bin of one row.
+            middle = (true * n + 1.92) / (n + 3.84)
+            reach = 1.96 * np.sqrt(n * true * (1 - true) + 0.96) / (n + 3.84)
+            axis.vlines(claimed, middle - reach, middle + reach, color=style["color"], alpha=0.35)
+            axis.plot(claimed, true, "o-", markersize=4, linewidth=1, clip_on=False, **style)
+    axis.set(xlim=(0, 1), ylim=(0, 1), title="Vertical lines are 95% intervals")
+    return _with_legend(figure, axis)
+
+
+def risk_coverage(stages: Mapping[str, Rows], abstention: Mapping[str, Any] | None) -> Figure:
+    figure, axis = _figure("Share of rows accepted, from the most confident", "Error among the accepted rows")
+    for prefix, rows in stages.items():
+        mistakes = mistakes_by_rank(rows)
+        accepted = np.unique(np.linspace(0.01, 1, 400) * len(mistakes) // 1).astype(int).clip(1)
+        axis.plot(accepted / len(mistakes), mistakes[accepted - 1] / accepted, **_STYLES[prefix])
+    if abstention:
+        axis.axhline(
+            abstention["max_error"], color=_ORANGE, linestyle="--", linewidth=1, label="Allowed error"
+        )
+        if abstention.get("accepted"):
+            point = abstention["accepted"], abstention["error"]
+            axis.plot(*point, "o", color=_ORANGE, clip_on=False, label="The threshold")
+    axis.set(xlim=(0, 1), ylim=(0, max(axis.get_ylim()[1], 0.01)))
+    return _with_legend(figure, axis)
+
+
+def set_sizes(counts: Sequence[int]) -> Figure:
+    figure, axis = _figure("Classes in the set", "Share of rows", height=3.2)
+    width = -(-len(counts) // _MOST_BARS)
+    edges = np.arange(0, len(counts) + width, width) - 0.5
+    axis.hist(
+        range(len(counts)), edges.tolist(), weights=np.divide(counts, sum(counts)), rwidth=0.9, color=_BLUE
+    )
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axis.xaxis.set_major_formatter("{x:,.0f}")
+    return figure
+
+
+def confusion(true: np.ndarray, predicted: np.ndarray, counts: np.ndarray, num_classes: int) -> Figure:
+    """A dot for each occupied cell: an image would have more cells than pixels, and lose some."""
+    figure = Figure(figsize=(8, 7), layout="constrained")
+    axis, order = figure.subplots(), np.argsort(counts)
+    area, scale = max(420 / num_classes, 1.5) ** 2, LogNorm(1, max(counts.max(), 10))
+    dots = axis.scatter(
+        predicted[order], true[order], area, counts[order], "s", "viridis_r", scale, linewidths=0
+    )
+    limits = -0.5, num_classes - 0.5
+    axis.set(xlim=limits, ylim=limits[::-1], aspect=1)
+    axis.set(xlabel="Predicted class, by its place in the table above", ylabel="True class")
+    figure.colorbar(dots, label="Rows", shrink=0.6, format="{x:,.0f}")
+    return figure
+
+
+def _figure(across: str, up: str, height: float = 4) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(7, height), layout="constrained")
+    axis = figure.subplots()
+    axis.set(xlabel=across, ylabel=up)
+    axis.xaxis.set_major_formatter(PercentFormatter(1))
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+    axis.spines[["top", "right"]].set_visible(False)
+    return figure, axis
+
+
+def _with_legend(figure: Figure, axis: Axes) -> Figure:
+    figure.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mitjax.calibration import checks, predictions
+from mitjax.calibration import predictions
 from mitjax.calibration.predictions import ZERO_PROBABILITY, ModelPredictions, Predictions, TopLabel
 from mitjax.errors import UserError
 from mitjax.formats.cells.opening import Source, as_path, is_path, open_sheet
 from mitjax.formats.cells.sheet import Sheet
 from mitjax.formats.meaning import columns, kinds, names, rows, values
 from mitjax.formats.meaning.decision import decide
-from mitjax.formats.meaning.reading import Question, Reading
 from mitjax.formats.meaning.hints import KINDS, LOGITS, Hints
+from mitjax.formats.meaning.reading import Question, Reading
 from mitjax.formats.overlap import shares_rows
 
 __all__ = ["KINDS", "Hints", "Scores", "Source", "as_path", "is_path", "load", "load_scores"]
@@ -101,8 +101,8 @@ def load_scores(
                 raise UserError(_ONLY_TOP)
             if expected_kind not in (None, reading.kind):
                 raise UserError(
-                    f"It holds {reading.kind}, {reading.reason}, where {expected_kind} are expected. Give the "
-                    f"model's {expected_kind}."
+                    f"It holds {reading.kind}, {reading.reason}, where {expected_kind} are expected. Give "
+                    f"the model's {expected_kind}."
                 )
             scores, _, classes = _in_order(reading, sheet, known)
             return Scores(scores, reading.kind, classes, _ids(sheet, hints), _assumed(name, reading))

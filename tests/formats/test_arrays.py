@@ -93,8 +93,8 @@ def test_suspicious_input_is_read_with_a_warning():
 
 @pytest.mark.parametrize(
     "scores",
-    [1 / (1 + np.exp(-LOGITS)), np.column_stack([np.arange(60) + 2, LOGITS]), LOGITS.argmax(axis=1)],
-    ids=["sigmoids", "an index column", "predicted labels"],
+    [1 / (1 + np.exp(-LOGITS)), np.column_stack([np.arange(60) + 2, LOGITS])],
+    ids=["sigmoids", "an index column"],
 )
 def test_doubtful_scores_ask_for_the_kind(scores):
     with pytest.raises(UserError, match="--kind logits"):
@@ -155,6 +155,7 @@ def test_a_truncated_file_is_refused(file, share):
     ("source", "options", "message"),
     [
         (LOGITS, {}, "--labels"),
+        (LOGITS.argmax(axis=1), {"labels": LABELS}, "predicted labels alone"),
         (LOGITS, {"labels": LABELS, "val": LOGITS}, "--val-labels"),
         (LOGITS, {"labels": LABELS, "val_labels": LABELS}, "--val"),
         (LOGITS, {"labels": LABELS[1:]}, "60 rows of scores but 59 labels"),

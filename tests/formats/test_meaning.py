@@ -257,7 +257,7 @@ def test_ids_are_carried_into_outputs_as_text(saved, tmp_path):
 
 def test_two_models_are_compared_by_id(saved):
     frame = pd.DataFrame({"id": IDS, "label": Y3} | each("logit_{}", LOGITS))
-    assert compare_models(saved(frame), saved(frame.iloc[SHUFFLE], "b.csv"))["nll"]["interval"] == [0, 0]
+    assert compare_models(saved(frame), saved(frame.iloc[SHUFFLE], "b.csv"))["ece"]["interval"] == [0, 0]
     with pytest.raises(UserError, match="ids"):
         compare_models(saved(frame), saved(frame.assign(id=["other", *IDS[1:]]), "b.csv"))
 

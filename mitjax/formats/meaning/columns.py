@@ -134,7 +134,8 @@ def score_groups(parsed: dict[Column, Name], classes: Classes, kind: str | None)
         if name.rest and width(column) == 1:
             families[name.stem].append(column)
     proven = [[c] for c, name in parsed.items() if width(c) > 1 and name.is_plain]
-    numbered, others = [], []
+    numbered: list[Group] = []
+    others: list[Group] = []
     for stem, members in families.items():
         counted = [c for c in members if names.is_integer(parsed[c].rest)]
         labelled = [c for c in members if parsed[c].rest in classes and c not in counted]

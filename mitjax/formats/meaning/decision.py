@@ -25,6 +25,11 @@ def decide(question: Question) -> Reading:
     readings = _readings(question)
     if len(readings) == 1 and not readings[0].doubts:
         return readings[0]
+    if not readings and not question.sheet.has_names:
+        raise UserError(
+            "It has one column of scores, but more than two classes. Save a score for each class: predicted "
+            "labels alone say nothing of calibration."
+        )
     if not readings:
         raise UserError(
             f"It has no scores under a known name: {shortlist([c.name for c in question.sheet.columns])}. "
@@ -112,6 +117,7 @@ def _with_label(question: Question) -> list[Reading]:
     found: list[Reading] = []
     for groups in _groups(question):
         new = [each for group in groups if group for each in _of_group(question, group) if each not in found]
+        new = [each for index, each in enumerate(new) if each not in new[:index]]
         # A confidence beside the predicted label outranks other single scores, but not every class's.
         if tops := [each.scores for each in new if each.prediction and question.name(each.scores[0]).is_top]:
             full = [each for each in new if each.classes and each.positive is None]

@@ -42,7 +42,7 @@ def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
             group[1:] and not is_told,
         )
     elif can_count and declared and question.label and columns.is_numeric(question.label):
-        # A run's `class_names` are its folders', and its labels count them. scikit-learn's `classes` are labels.
+        # A run's labels count its `class_names`, whereas scikit-learn's `classes` are the labels.
         are_folders = names.key(declared.name) == "classnames" and not columns.is_numeric(declared)
         yield reading if all(named) and not are_folders else by_position
     elif can_count and not all(named) and (classes == numbers(len(classes), 1) or hints.score_columns):

@@ -32,7 +32,9 @@ _KINDS = {
     **dict.fromkeys(_set("score scores output outputs oof pred preds prediction predictions yhat"), ""),
     **dict.fromkeys(_set("confidence confidences conf"), ""),
 }
-_SCORE_WORDS = "|".join(sorted(_KINDS.keys() | _set("y predict predicted class max top top1"), reverse=True))
+_WORD = "|".join(sorted(_KINDS.keys() | _set("y predict predicted class max top top1"), reverse=True))
+# One of those words, with only more of them after it: `predictionscore` does not start with `predictions`.
+_SCORE_WORDS = re.compile(f"(?:{_WORD})(?=(?:{_WORD})*$)")
 _CUTS = re.compile(r"[\s_.:]+|(?<![\s_.:])-|[(\[](y=)?|(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])(?=\d)")
 
 
@@ -87,7 +89,7 @@ def parse(name: str, classes: Classes | None = None) -> Name:
     # In `prob_y` or `prob_class_1`, a class may look like a part of the stem.
     ways = [*(part for part in parts if part[1] in classes), (bare, ""), *parts[::-1]]
     for stem, rest in [*ways, *(part[::-1] for part in parts)]:
-        found = re.findall(_SCORE_WORDS, key(stem))
+        found = _SCORE_WORDS.findall(key(stem)[:80])
         if "".join(found) == key(stem) and (kinds := [_KINDS[word] for word in found if word in _KINDS]):
             return Name(key(stem), rest, min(filter(None, kinds), default=""))
     numbered = re.fullmatch(r"(\D+?)(\d{1,4})\W*", name)

@@ -39,10 +39,10 @@ def is_prediction(column: Column, sheet: Sheet) -> bool:
         if column.name == "Label" and score.name.startswith("Score_"):
             return True
         name = names.parse(score.name)
-        if name.kind in ("", PROBABILITIES) and not name.rest and columns.width(score) == 1:
-            if columns.fractions(score) > 0.05 and len(score) == len(column):
-                is_confidence = _share_below_chance(score, len(columns.classes_in(column))) < 0.05
-                return is_confidence or (column.name == "Label" and _favoured(score, column)[1] > 0.999)
+        is_score = name.is_plain and name.kind != LOGITS and columns.width(score) == 1
+        if is_score and columns.fractions(score) > 0.05 and len(score) == len(column):
+            is_confidence = _share_below_chance(score, len(columns.classes_in(column))) < 0.05
+            return is_confidence or (column.name == "Label" and _favoured(score, column)[1] > 0.999)
     return False
 
 
@@ -59,10 +59,11 @@ def _beside(prediction: Column, question: Question, reading: Reading) -> Iterato
     favoured, rise, low = _favoured(score, prediction)
     is_cut = rise > (0.9 if is_logit or low < 0.5 else 0.999)
     binary = list(_one_of_two(question, reading, pair, favoured if is_cut else ""))
-    if is_logit and (hints.is_single or not pair):
-        if hints.is_single or hints.score_columns or name.kind == LOGITS:
-            raise UserError("The top label's logit gives no confidence. Save its probability, or all logits.")
-    elif hints.is_single:
+    if is_logit and (hints.is_single or (not pair and (hints.score_columns or name.kind == LOGITS))):
+        raise UserError("The top label's logit gives no confidence. Save its probability, or all logits.")
+    if is_logit and not pair:
+        return
+    if hints.is_single:
         yield top
     elif pair and ((is_cut and (is_logit or low < 0.5)) or name.rest in names.Classes(pair)):
         yield from binary

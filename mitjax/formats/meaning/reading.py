@@ -61,7 +61,14 @@ class Reading:
     def __str__(self) -> str:
         whose = f"{len(self.classes)} classes" if self.positive is None else f"the class {self.positive!r}"
         meaning = f"{self.kind} of {whose if self.prediction is None else 'the top label'}"
-        roles = {"scores": self.scores, "predictions": [self.prediction], "labels": [self.label]}
-        found = {role: [c.name for c in group if c is not None and c.name] for role, group in roles.items()}
+        found = {
+            "scores": _names(*self.scores),
+            "predictions": _names(self.prediction),
+            "labels": _names(self.label),
+        }
         places = "; ".join(f"{role} in {shortlist(each, 4)}" for role, each in found.items() if each)
         return f"{meaning} ({places})" if places else meaning
+
+
+def _names(*group: Column | None) -> list[str]:
+    return [column.name for column in group if column is not None and column.name]

@@ -51,8 +51,8 @@ def _split_rows(sheet: Sheet) -> dict[str, Sheet]:
     marks = found[0].texts(lambda text: names.SPLITS.get(names.key(text), ""))
     if (row := checks.first(marks == "")) is not None:
         raise UserError(
-            f"The split in {sheet.locate(row)} is {found[0].texts()[row][:40]!r}. Keep only rows marked `val` "
-            "or `test`, or remove that column."
+            f"The split in {sheet.locate(row)} is {found[0].texts()[row][:40]!r}. Keep only rows marked "
+            "`val` or `test`, or remove that column."
         )
     return {split: sheet.take(np.flatnonzero(marks == split)) for split in ("test", "val") if split in marks}
 
@@ -83,9 +83,9 @@ def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Shee
         labels = labels.take(rows)
     elif labels.is_table and not labels.has_names:
         labels = _without_heading(labels, len(scores.columns[0]))
-    taken = [*columns.ids(labels, hints), *(keys or ())]
+    taken = [column.name for column in (*columns.ids(labels, hints), *(keys or ())[1:])]
     # Kaggle's solutions mark each row's usage as public or private.
-    found = [c for c in columns.unindexed(labels) if c not in taken and names.key(c.name) != "usage"]
+    found = [c for c in columns.unindexed(labels) if c.name not in taken and names.key(c.name) != "usage"]
     if hints.label_column is not None and (labels.has_names or labels.is_table):
         found = [columns.find(labels, hints.label_column, "label column")]
     found = columns.named(found, *names.LABEL_RANKS) or found
@@ -107,14 +107,10 @@ def _keys(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Column] |
     if shared:  # A patient's id recurs, and an image's does not.
         return max(shared, key=lambda pair: len(pair[1].categories[0]))
     first = scores.columns[0], labels.columns[0]
-    if (
-        labels.is_table
-        and labels.columns[1:]
-        and first[0].name == first[1].name
-        and not columns.fractions(first[0])
-    ):
-        if len(first[1].categories[0]) == len(first[1]) and names.key(first[0].name) not in names.LABELS:
-            return first
+    is_shared = labels.is_table and len(labels.columns) > 1 and first[0].name == first[1].name
+    may_be_id = is_shared and names.key(first[0].name) not in names.LABELS and not columns.fractions(first[0])
+    if may_be_id and len(first[1].categories[0]) == len(first[1]):
+        return first
     return (ours[0], theirs[0]) if ours and theirs else None
 
 
@@ -142,8 +138,8 @@ def _join(ours: Column, theirs: Column, scores: Sheet, is_asked: bool) -> np.nda
         )
     if (row := checks.first(rows < 0)) is not None:
         raise UserError(
-            f"It has no label for the id {wanted[row][:60]!r}, in {scores.locate(row)} of the scores. Give the "
-            "same examples' labels, or name the shared column with --id-column."
+            f"It has no label for the id {wanted[row][:60]!r}, in {scores.locate(row)} of the scores. Give "
+            "the same examples' labels, or name the shared column with --id-column."
         )
     if len(row_of) < len(offered):
         repeated = next(text for row, text in enumerate(offered) if row_of[text] != row)

@@ -9,9 +9,9 @@ from mitjax.calibration.predictions import TopLabel
 from mitjax.errors import UserError
 from mitjax.formats.cells.sheet import Column, Sheet
 from mitjax.formats.meaning import columns, kinds, names
-from mitjax.formats.meaning.reading import Reading
 from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES
 from mitjax.formats.meaning.names import Classes, is_integer, numbers
+from mitjax.formats.meaning.reading import Reading
 from mitjax.text import shortlist
 
 
@@ -69,7 +69,8 @@ def order_for(classes: Sequence[str], wanted: Sequence[str]) -> list[int]:
     ):
         return list(range(len(classes)))
     raise UserError(
-        f"Its classes are {shortlist(classes)} where {shortlist(wanted)} are expected. Give the same model's scores."
+        f"Its classes are {shortlist(classes)} where {shortlist(wanted)} are expected. Give the same "
+        "model's scores."
     )
 
 
@@ -113,8 +114,9 @@ def top_label(
     are_numbers = is_number[both].mean(axis=1).max() > 0.9
     is_faulty = ~is_number if are_numbers else np.array([text.lower() in missing for text in classes])
     if (row := checks.first(is_faulty[both].any(axis=0))) is not None:
+        cells = shortlist([classes[index] for index in both[:, row]])
         raise UserError(
-            f"The true and the predicted label in {locate(row)} are {shortlist([classes[i] for i in both[:, row]])}. "
+            f"The true and the predicted label in {locate(row)} are {cells}. "
             "Give both as class indices or both as names, or list the classes in their order with --classes."
         )
     labels = np.array(classes, np.int64)[both[0]] if are_numbers else both[0]

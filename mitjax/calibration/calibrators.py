@@ -12,7 +12,7 @@ from mitjax.calibration.predictions import log_softmax
 
 
 class Calibrator(NamedTuple):
-    """Pure functions. Scores are logits [rows, classes], and parameters are numbers, arrays or dicts of those.
+    """Pure functions. Scores are logits [rows, classes]. Parameters are numbers, arrays or dicts of those.
 
     Attributes:
         fit: (validation scores, labels) -> parameters.

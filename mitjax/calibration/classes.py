@@ -18,7 +18,7 @@ def names_of(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
 def class_figures(
     test: Predictions, val: Predictions | None, stages: Mapping[str, Rows], names: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """A dict for each class. `stages` holds the test rows before and after calibration, by their keys' prefix."""
+    """A dict for each class. `stages` holds the test rows before and after calibration."""
 
     def count(classes: Any) -> np.ndarray:
         return np.bincount(classes, minlength=len(names))
@@ -84,13 +84,16 @@ def unpredicted_class_warnings(classes: Sequence[Mapping[str, Any]]) -> list[str
 
 
 def scarce_class_warnings(val: Predictions, names: Sequence[str]) -> list[str]:
-    scarce = [
-        names[index] for index in np.flatnonzero(np.bincount(val.labels, minlength=len(names)) < _SCARCE_ROWS)
-    ]
+    scarce = with_fewer_rows(_SCARCE_ROWS, val, names)
     return [
-        f"{_some(scarce).capitalize()} in fewer than {_SCARCE_ROWS} validation rows: {shortlist(scarce)}. The "
-        "calibration says little about such a class. Hold out more of its rows."
+        f"{_some(scarce).capitalize()} in fewer than {_SCARCE_ROWS} validation rows: {shortlist(scarce)}. "
+        "The calibration says little about such a class. Hold out more of its rows."
     ] * bool(scarce)
+
+
+def with_fewer_rows(least: int, rows: Predictions, names: Sequence[str]) -> list[str]:
+    counts = np.bincount(rows.labels, minlength=len(names))
+    return [name for name, count in zip(names, counts, strict=True) if count < least]
 
 
 def _some(names: Sequence[str]) -> str:

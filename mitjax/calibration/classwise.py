@@ -8,7 +8,7 @@ from mitjax.calibration.bins import equal_width_bins
 
 
 class ClassBins(NamedTuple):
-    """[classes, bins]: the rows whose probability of that class is in that bin, its sum, and the true ones."""
+    """[classes, bins]: the rows in that bin, the sum of their probabilities, and those of that class."""
 
     rows: np.ndarray
     claimed: np.ndarray

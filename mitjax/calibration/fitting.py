@@ -115,6 +115,7 @@ def _add_block(
 
 def _flattening(like: Parameters) -> tuple[Callable[[Any], np.ndarray], Callable[[np.ndarray], Parameters]]:
     """To one vector and back, in NumPy: `ravel_pytree` would compile a program for each leaf."""
+    structure: Any
     leaves, structure = jax.tree.flatten(like)
     shapes, ends = [np.shape(leaf) for leaf in leaves], np.cumsum([np.size(leaf) for leaf in leaves])
 

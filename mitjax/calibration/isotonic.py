@@ -1,8 +1,8 @@
 """Isotonic regression of each class against the rest (Zadrozny and Elkan, 2002), after a temperature.
 
-The plain fit is a staircase from 0 to 1: it ties rows that the model told apart, and one mistake on its lowest
-step makes NLL infinite. Here straight lines join the middles of the steps, and one made-up row, shared between
-the two ends, keeps every probability above 0.
+The plain fit is a staircase from 0 to 1: it ties rows that the model told apart, and one mistake on its
+lowest step makes NLL infinite. Here straight lines join the middles of the steps, and one made-up row, shared
+between the two ends, keeps every probability above 0.
 """
 
 from typing import Any

@@ -10,7 +10,7 @@ import numpy as np
 from mitjax.calibration import abstention, conformal, ranking
 from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.calibrators import CALIBRATORS
-from mitjax.calibration.classes import names_of, scarce_class_warnings
+from mitjax.calibration.classes import names_of, scarce_class_warnings, with_fewer_rows
 from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.predictions import Predictions
 from mitjax.errors import UserError, unknown
@@ -37,7 +37,8 @@ class Request:
         ):
             if value is not None and not (isinstance(value, numbers.Real) and 0 < value < 1):
                 raise UserError(
-                    f"The {name} must lie between 0 and 1, and is {value!r}. For {example:.0%}, give {example}."
+                    f"The {name} must lie between 0 and 1, and is {value!r}. For {example:.0%}, give "
+                    f"{example}."
                 )
         if self.per_class and self.coverage is None:
             raise UserError("--per-class says how a coverage is kept. Give one too, such as --coverage 0.9.")
@@ -104,9 +105,9 @@ def fit_warnings(method: str, parameters: Any, val: Predictions) -> list[str]:
 
 def too_few_rows(val: Predictions) -> str:
     return (
-        f"The rows are too few to fit a calibrator well: {len(val):,} rows with {np.sum(~val.correct):,} wrong, "
-        f"where it takes at least {ranking.MIN_ROWS} with {ranking.MIN_MISTAKES} wrong. Hold out more "
-        "validation rows."
+        f"The rows are too few to fit a calibrator well: {len(val):,} rows with {np.sum(~val.correct):,} "
+        f"wrong, where it takes at least {ranking.MIN_ROWS} with {ranking.MIN_MISTAKES} wrong. Hold out "
+        "more validation rows."
     )
 
 
@@ -132,12 +133,10 @@ def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[
     in_all = needed * round(n_val / len(rows))
     if not rule.per_class:
         return [
-            f"{goal} to set its threshold, and there are {len(rows):,}. So every set holds every class. Give at "
-            f"least {in_all:,} validation rows, or ask for less."
+            f"{goal} to set its threshold, and there are {len(rows):,}. So every set holds every class. "
+            f"Give at least {in_all:,} validation rows, or ask for less."
         ] * (len(rows) < needed)
-    short = [
-        names[index] for index in np.flatnonzero(np.bincount(rows.labels, minlength=len(names)) < needed)
-    ]
+    short = with_fewer_rows(needed, rows, names)
     return [
         f"{goal} of each class to set its threshold. These have fewer, and so are in every set: "
         f"{shortlist(short)}. Give well over {in_all:,} validation rows of each, or ask for less."
@@ -149,9 +148,9 @@ def _no_threshold(max_error: float, n_val: int, needed: int | None) -> str:
     remedy = "Even the most confident rows err more often than that. Allow a larger error."
     if needed is not None:
         amount = f"about {2 * needed:,}" if 2 * needed > n_val else "a few more"
-        remedy = f"This model needs {amount} validation rows, and has {n_val:,}. Give more, or allow a larger error."
+        remedy = f"This model needs {amount} and has {n_val:,}. Give more, or allow a larger error."
     return (
-        f"No threshold keeps the error to {100 * max_error:g}% with {abstention.CONFIDENCE:.0%} confidence, so "
-        f"every row is deferred. With no mistake at all it would take {least:,} accepted rows, from the half of "
-        f"the validation rows that sets the threshold: at least {2 * least:,} in all. {remedy}"
+        f"No threshold keeps the error to {100 * max_error:g}% with {abstention.CONFIDENCE:.0%} confidence, "
+        f"so every row is deferred. With no mistake at all it would take {least:,} accepted rows, from the "
+        f"half of the validation rows that sets the threshold: at least {2 * least:,} in all. {remedy}"
     )

@@ -4,8 +4,9 @@ The ridge penalties on W and b are those of structured scaling (Berta, Holzmüll
 with the classes and shrink with the rows, so that few rows leave little more than the temperature.
 
 The curve is our addition. A network can be too sure of its first choice and yet right about the long tail,
-which no single slope mends. The curve's slope in x is s₀(1 − r)² + 2s₁r(1 − r) + s₂r², with r = p^¼. All classes
-share the three slopes, which start at 1 and are never negative, so the curve keeps the classes' order.
+which no single slope mends. The curve's slope in x is s₀(1 − r)² + 2s₁r(1 − r) + s₂r², with r = p^¼. All
+classes share the three slopes, which start at 1 and are never negative, so the curve keeps the classes'
+order.
 """
 
 import math

@@ -119,7 +119,7 @@ def masked_label_warnings(test: Predictions) -> list[str]:
 
 
 def _temperature(val: Predictions, policy: Policy) -> float:
-    """The paper's figures are those of a temperature on all validation rows, whichever calibrator is chosen."""
+    """The paper's figures are those of a temperature on all validation rows, whatever else was fitted."""
     is_that = (policy.method, policy.n_fit) == ("temperature", len(val))
     return policy.parameters if is_that else temperature.fit(val.gaps, val.labels)
 

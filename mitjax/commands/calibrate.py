@@ -105,7 +105,7 @@ def _write_files(args: argparse.Namespace, result: Calibration) -> None:
     if args.plot:
         from mitjax.calibration import plots
 
-        figure = plots.reliability_figure(result.stages, calibrator and calibrator.policy)
+        figure = plots.reliability_figure(result.stages, calibrator.policy if calibrator else None)
         write_atomically(args.plot, plots.render(figure, args.plot.suffix[1:].lower()))
     if args.out:
         from mitjax.reporting import formats, model_report

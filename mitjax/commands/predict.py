@@ -42,7 +42,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     from mitjax.runs.trained import BATCH_SIZES, open_run
 
     run, batch_size = open_run(arguments.run, calibrator), BATCH_SIZES[-1]
-    rows = []
+    rows: list[dict[str, Any]] = []
     with console.progress_bar(total=len(files), unit=" images", leave=False, delay=2) as bar:
         for start in range(0, len(files), batch_size):
             part = slice(start, start + batch_size)

@@ -19,7 +19,7 @@ class Items(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The first row is the head, and the first column names the rows. `shades` tints the other cells, 0 to 1."""
+    """The first row is the head, and the first column names the rows. `shades` tints the rest, 0 to 1."""
 
     rows: list[list[str]]
     shades: list[list[float]] | None = None

@@ -23,7 +23,10 @@ def last_stage(summary: Summary) -> str:
 
 
 def sizes(summary: Summary) -> str:
-    return f"{summary['n_test']:,} test rows, {summary['n_val'] or 0:,} validation rows, {summary['num_bins']} bins"
+    return (
+        f"{summary['n_test']:,} test rows, {summary['n_val'] or 0:,} validation rows, {summary['num_bins']} "
+        "bins"
+    )
 
 
 def metric_table(summary: Summary) -> Cells:
@@ -130,8 +133,8 @@ def about_the_calibrator(summary: Summary) -> str:
         return ""
     if last_stage(summary) == BEFORE:
         return (
-            f"`{method}` was fitted on {summary['n_fit']:,} of these rows. There are no others to test it on, so "
-            "the figures are unscaled."
+            f"`{method}` was fitted on {summary['n_fit']:,} of these rows. There are no others to test it "
+            "on, so the figures are unscaled."
         )
     rest = " The others set the thresholds." * (summary["n_fit"] < summary["n_val"])
     return (
@@ -148,8 +151,8 @@ def about_sets(summary: Summary) -> str:
         return sentence
     empty, single = (percent(count / summary["n_test"]) for count in sets["size_counts"][:2])
     return (
-        f"{sentence} On the test rows they do in {percent(sets['coverage'])}, with {sets['mean_size']:.2f} classes "
-        f"on average. {single} of the sets hold one class, and {empty} are empty."
+        f"{sentence} On the test rows they do in {percent(sets['coverage'])}, with {sets['mean_size']:.2f} "
+        f"classes on average. {single} of the sets hold one class, and {empty} are empty."
     )
 
 
@@ -160,8 +163,8 @@ def about_abstention(summary: Summary) -> str:
     if rule["threshold"] is None:
         return f"No threshold guarantees an error of {bound}, so every row is deferred."
     sentence = (
-        f"Accept a row if its scaled confidence is at least {_threshold(rule['threshold'])}, and defer the rest. "
-        f"With {rule['confidence']:.0%} confidence, {bound} of the accepted rows are then wrong."
+        f"Accept a row if its scaled confidence is at least {_threshold(rule['threshold'])}, and defer the "
+        f"rest. With {rule['confidence']:.0%} confidence, {bound} of the accepted rows are then wrong."
     )
     if "accepted" in rule:
         errors = "" if rule["error"] is None else f", and {percent(rule['error'])} of those are wrong"

@@ -72,7 +72,14 @@ def confusion(true: np.ndarray, predicted: np.ndarray, counts: np.ndarray, num_c
     axis, order = figure.subplots(), np.argsort(counts)
     area, scale = max(420 / num_classes, 1.5) ** 2, LogNorm(1, max(counts.max(), 10))
     dots = axis.scatter(
-        predicted[order], true[order], area, counts[order], "s", "viridis_r", scale, linewidths=0
+        predicted[order],
+        true[order],
+        area,
+        counts[order],
+        marker="s",
+        cmap="viridis_r",
+        norm=scale,
+        linewidths=0,
     )
     limits = -0.5, num_classes - 0.5
     axis.set(xlim=limits, ylim=limits[::-1], aspect=1)

@@ -21,12 +21,13 @@ _MOST_CLASSES_IN_A_GRID = 20
 _LISTED = 24
 
 _GLOSSARY = [
-    "Confidence is the probability that the model gives its first choice. A model is calibrated if, of the rows "
-    "in which it says 80%, it gets 80% right.",
-    "ECE is the average gap between confidence and accuracy. Class-wise ECE checks every class's probability, and "
-    "not only the first choice's. The noise floor is what a perfectly calibrated model would show on so few rows.",
-    "NLL and Brier score the probabilities as a whole. AURC and AUGRC say how well confidence tells right from "
-    "wrong. For all four, lower is better.",
+    "Confidence is the probability that the model gives its first choice. A model is calibrated if, of the "
+    "rows in which it says 80%, it gets 80% right.",
+    "ECE is the average gap between confidence and accuracy. Class-wise ECE checks every class's "
+    "probability, and not only the first choice's. The noise floor is what a perfectly calibrated model "
+    "would show on so few rows.",
+    "NLL and Brier score the probabilities as a whole. AURC and AUGRC say how well confidence tells right "
+    "from wrong. For all four, lower is better.",
 ]
 
 
@@ -57,8 +58,8 @@ def compose(result: Calibration) -> Iterator[Block]:
 def _reliability(result: Calibration) -> Iterator[Block]:
     yield Heading(2, "Reliability")
     yield Paragraph(
-        "The rows are grouped by confidence. Points under the dashed line are overconfident, and points over it "
-        "underconfident. Chance alone keeps a calibrated model inside the grey band 19 times in 20."
+        "The rows are grouped by confidence. Points under the dashed line are overconfident, and points "
+        "over it underconfident. Chance alone keeps a calibrated model inside the grey band 19 times in 20."
     )
     policy = result.calibrator.policy if result.calibrator else None
     yield _picture("Accuracy against confidence", plots.reliability_figure(result.stages, policy))
@@ -75,8 +76,8 @@ def _ranking(summary: findings.Summary) -> Iterator[Block]:
         )
         return
     yield Paragraph(
-        "Each was fitted on part of the validation rows and scored on the rest; lower is better. A gap of less "
-        "than its standard error is a tie, and then the simpler calibrator is the safer choice."
+        "Each was fitted on part of the validation rows and scored on the rest; lower is better. A gap of "
+        "less than its standard error is a tie, and then the simpler calibrator is the safer choice."
     )
     yield Table(findings.ranking_table(summary))
 
@@ -84,8 +85,8 @@ def _ranking(summary: findings.Summary) -> Iterator[Block]:
 def _risk(result: Calibration) -> Iterator[Block]:
     yield Heading(2, "Risk and coverage")
     yield Paragraph(
-        "If only the most confident rows are accepted, and a person checks the rest, fewer mistakes get through. "
-        + findings.about_abstention(result.summary)
+        "If only the most confident rows are accepted, and a person checks the rest, fewer mistakes get "
+        "through. " + findings.about_abstention(result.summary)
     )
     figure = model_figures.risk_coverage(result.stages, result.summary["abstention"])
     yield _picture("Error against the share of rows accepted", figure)
@@ -105,9 +106,10 @@ def _sets(summary: findings.Summary) -> Iterator[Block]:
 def _classes(summary: findings.Summary) -> Iterator[Block]:
     yield Heading(2, "By class")
     yield Paragraph(
-        "Recall is the share of a class's rows that the model finds, and precision the share of its answers with "
-        "that class that are right. A calibrated class has a mean probability near its true rate, and an ECE near "
-        f"its floor. These figures are {'scaled' if findings.last_stage(summary) else 'unscaled'}."
+        "Recall is the share of a class's rows that the model finds, and precision the share of its "
+        "answers with that class that are right. A calibrated class has a mean probability near its true "
+        "rate, and an ECE near its floor. These figures are "
+        f"{'scaled' if findings.last_stage(summary) else 'unscaled'}."
     )
     yield Table(findings.class_table(summary))
 

@@ -67,7 +67,7 @@ def fit_calibrator(
     max_error: float | None = None,
     **hints: Any,
 ) -> FittedCalibrator:
-    """Fits a calibrator on validation rows, never on test rows. Of a run or a file with both, it takes the former.
+    """Fits a calibrator. Give it validation rows; of a run, or a file with both splits, it takes those.
 
     `method` is none, temperature, vector, matrix, isotonic or auto. `coverage` adds prediction sets, and
     `max_error` a threshold for deferring; half of the rows are then kept for those. Other keywords are those
@@ -128,8 +128,8 @@ def calibrate(
 def _rows_to_fit(model: ModelPredictions) -> Predictions:
     if not isinstance(rows := model.val or model.test, Predictions):
         raise UserError(
-            f"A calibrator needs every class's score, and {model.name} holds only the top label's confidence. "
-            "Save all logits or, for two classes, say whose score it is with --positive."
+            f"A calibrator needs every class's score, and {model.name} holds only the top label's "
+            "confidence. Save all logits or, for two classes, say whose score it is with --positive."
         )
     return rows
 

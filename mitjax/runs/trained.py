@@ -118,8 +118,8 @@ class Run:
         self.warnings = list(dict.fromkeys(self.warnings))
         if calibrator.inputs.run not in (None, own.run):
             self.warnings.append(
-                "The calibrator was fitted on another run, so its confidences and guarantees do not hold for this "
-                "one. Fit one with `mitjax calibrate RUN --save`."
+                "The calibrator was fitted on another run, so its confidences and guarantees do not hold "
+                "for this one. Fit one with `mitjax calibrate RUN --save`."
             )
 
     def _pixels(self, pictures: list[Any]) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ from mitjax.calibration.calibrators import CALIBRATORS
 from mitjax.calibration.classes import names_of, scarce_class_warnings, with_fewer_rows
 from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.predictions import Predictions
+from mitjax.calibration.ranking import Ranking
 from mitjax.errors import UserError, unknown
 from mitjax.text import shortlist
 
@@ -53,7 +54,7 @@ class Policy(NamedTuple):
     set_rule: SetRule | None = None
     accept_rule: AcceptRule | None = None
     warnings: Sequence[str] = ()
-    ranking: ranking.Ranking | None = None
+    ranking: Ranking | None = None
 
     def log_probabilities(self, scores: Any) -> Any:
         return CALIBRATORS[self.method].apply(self.parameters, scores)

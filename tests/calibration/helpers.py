@@ -8,6 +8,8 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
+from mitjax.calibration.summary import assess_logits
+
 REAL = Path(__file__).parents[3] / "shared" / "data" / "predictions"
 needs_real_predictions = pytest.mark.skipif(not REAL.is_dir(), reason="the real predictions are absent")
 
@@ -23,6 +25,10 @@ def splits(rows=300, classes=4, *, seed=0, **recipe):
     test = simulate(rows, classes, seed=2 * seed, **recipe)
     val = simulate(rows // 2, classes, seed=2 * seed + 1, **recipe)
     return {"test_logits": test[0], "test_labels": test[1], "val_logits": val[0], "val_labels": val[1]}
+
+
+def summarize(*arrays, **named):
+    return assess_logits(*arrays, **named).summary
 
 
 def plain_ece(logits, labels, num_bins=15):

@@ -9,10 +9,9 @@ from pytest import approx
 from scipy.special import softmax
 
 from mitjax import calibrate, compare
-from mitjax.calibration.summary import summarize
+from mitjax.runs.calibrating import calibration_report
 from mitjax.runs.folder import CONFIG, LOGITS, RESULTS, RunFolder
-from mitjax.runs.judging import calibration_report
-from tests.calibration.helpers import plain_temperature, splits
+from tests.calibration.helpers import plain_temperature, splits, summarize
 
 DATA = splits(sharpness=3.0)
 

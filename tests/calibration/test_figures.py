@@ -17,13 +17,13 @@ from mitjax.calibration import bins
 from mitjax.calibration.calibrators import CALIBRATORS, Calibrator
 from mitjax.calibration.ece import expected_calibration_error
 from mitjax.calibration.fitting import minimize_nll
-from mitjax.calibration.plots import reliability_figure, reliability_png
+from mitjax.calibration.plots import reliability_figure, render
+from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
-from mitjax.calibration.summary import summarize, summarize_predictions
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
 from mitjax.reporting.terminal import format_summary
-from mitjax.runs.judging import calibration_report
+from mitjax.runs.calibrating import calibration_report
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,
@@ -32,6 +32,7 @@ from tests.calibration.helpers import (
     plain_temperature,
     simulate,
     splits,
+    summarize,
 )
 
 seeds = st.integers(0, 10_000)
@@ -193,13 +194,15 @@ def test_a_masked_true_class_is_reported_and_left_out_of_the_fit():
 
 def test_the_diagram_shows_each_bins_accuracy_count_and_band():
     logits, labels = np.log([[0.9, 0.1]] * 100 + [[0.55, 0.45]] * 4), [0] * 70 + [1] * 30 + [0, 0, 0, 1]
-    before, after, counts, _ = reliability_figure(from_logits(logits, labels), 2.0, 15).axes
+    test, policy = from_logits(logits, labels), Policy("temperature", 2.0, 0)
+    stages = {"": test.rows(15), "calibrated_": test.calibrated_rows(policy.log_probabilities, 15)}
+    before, after, counts, _ = reliability_figure(stages, policy).axes
     assert before.lines[1].get_xydata() == approx(np.array([[0.55, 0.75], [0.9, 0.7]]))
     assert after.lines[1].get_xdata()[-1] == approx(0.75)
     assert [text.get_text() for text in counts.texts] == ["4", "100"]
     band = before.patches[-1].get_bbox()
     assert (band.y0, band.y1) == approx(binom.ppf([0.025, 0.975], 100, 0.9) / 100, abs=0.011)
-    assert reliability_png(logits, labels, None).startswith(b"\x89PNG")
+    assert render(reliability_figure(stages, None), "png").startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -228,10 +231,10 @@ def test_the_same_fit_serves_a_vector_and_a_matrix():
     logits, labels = simulate(500, 3, signal=1.0)
     found = minimize_nll(
         lambda p, x, _: x @ p["matrix"] + p["bias"],
-        {"matrix": np.eye(3), "bias": np.zeros(3)},
+        {"matrix": np.zeros((3, 3)), "bias": np.zeros(3)},
         logits,
         labels,
-        penalty=lambda p: (p["matrix"] ** 2).sum() / (2 * 500),
+        ridge={"matrix": 1 / (2 * 500), "bias": 0},
     )
     expected = LogisticRegression(C=1, tol=1e-10).fit(logits, labels).predict_proba(logits)
     assert softmax(logits @ found["matrix"] + found["bias"], axis=1) == approx(expected, abs=1e-5)
@@ -244,8 +247,10 @@ def test_a_calibrator_costs_a_row(monkeypatch):
     monkeypatch.setitem(
         CALIBRATORS, "prior", Calibrator(prior, lambda logs, x: np.broadcast_to(logs, x.shape))
     )
-    rows = from_logits([[2, 0], [2, 0], [0, 2], [0, 2]], [0, 0, 0, 1])
-    summary = summarize_predictions(rows, rows, 15, "prior")
+    logits, labels = np.array([[2, 0], [2, 0], [0, 2], [0, 2]]), [0, 0, 0, 1]
+    summary = calibration_report(
+        logits + np.eye(4, 2), labels, val=logits, val_labels=labels, calibrator="prior"
+    )
     assert (summary["calibrated_nll"], summary["calibrated_ece"]) == approx((entropy([3, 1]), 0))
     assert summary["temperature"] == approx(1.8205, abs=1e-4)
 

@@ -9,11 +9,10 @@ from pytest import approx
 from scipy.special import softmax
 
 from mitjax.calibration.ece import expected_calibration_error
-from mitjax.calibration.summary import summarize
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
-from mitjax.runs.judging import calibration_report
-from tests.calibration.helpers import simulate
+from mitjax.runs.calibrating import calibration_report
+from tests.calibration.helpers import simulate, summarize
 
 
 @pytest.mark.parametrize(

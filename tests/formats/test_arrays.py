@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from mitjax.errors import UserError
 from mitjax.formats.load import load
-from mitjax.runs.judging import calibration_report
+from mitjax.runs.calibrating import calibration_report
 from tests.calibration.helpers import plain_ece, plain_nll, simulate, splits
 
 LOGITS, LABELS = simulate(60)

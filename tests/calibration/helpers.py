@@ -50,3 +50,13 @@ def plain_temperature(logits, labels):
         lambda log_t: plain_nll(logits / np.exp(log_t), labels), bounds=(-4, 4), options={"xatol": 1e-9}
     )
     return np.exp(found.x)
+
+
+def rare_positives(rows=3000):
+    """6% positives, and a model that was trained as if they were half."""
+    random, data = np.random.default_rng(0), {}
+    for split in ("test", "val"):
+        labels = np.int64(random.random(rows) < 0.06)
+        odds = 2 * random.standard_normal(rows) + 4 * labels - 2
+        data |= {f"{split}_logits": np.c_[np.zeros(rows), odds], f"{split}_labels": labels}
+    return data

@@ -180,7 +180,7 @@ def test_the_table_closes_with_a_plain_sentence(sharpness, words):
 def test_without_validation_rows_nothing_is_fitted(val):
     summary = summarize(*simulate(), *val)
     fitted = [key for key in summary if "calibrated" in key or "temperature" in key]
-    assert len(fitted) == 9
+    assert len(fitted) == 13
     assert all(summary[key] is None for key in fitted)
     assert "Temperature" not in format_summary(summary)
 
@@ -249,7 +249,7 @@ def test_a_calibrator_costs_a_row(monkeypatch):
     )
     logits, labels = np.array([[2, 0], [2, 0], [0, 2], [0, 2]]), [0, 0, 0, 1]
     summary = calibration_report(
-        logits + np.eye(4, 2), labels, val=logits, val_labels=labels, calibrator="prior"
+        logits + np.eye(4, 2), labels, val=logits, val_labels=labels, calibrator="prior", kind="logits"
     )
     assert (summary["calibrated_nll"], summary["calibrated_ece"]) == approx((entropy([3, 1]), 0))
     assert summary["temperature"] == approx(1.8205, abs=1e-4)

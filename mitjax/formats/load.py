@@ -105,7 +105,8 @@ def load_scores(
                     f"the model's {expected_kind}."
                 )
             scores, _, classes = _in_order(reading, sheet, known)
-            return Scores(scores, reading.kind, classes, _ids(sheet, hints), _assumed(name, reading))
+            ids = _ids(hints, len(scores), sheet)
+    return Scores(scores, reading.kind, classes, ids, _assumed(name, reading))
 
 
 def _labelled(
@@ -146,7 +147,7 @@ def _labelled(
             )
         else:
             raise UserError(_ONLY_TOP)
-        ids = None if like else _ids(sheet, hints, label_sheet)
+        ids = None if like else _ids(hints, len(found), sheet, label_sheet)
     return ModelPredictions(
         name, found, None, classes, reading.kind, [_assumed(name, reading)], warnings, ids
     )
@@ -168,10 +169,8 @@ def _suspicions(found: Predictions, scores: np.ndarray, reading: Reading, split:
             f"The true class has probability 0 in {zeros:,} rows. Zeros count as {ZERO_PROBABILITY:g} or "
             "less, and NLL and the temperature depend on that choice. Save logits, or more digits."
         )
-    sample = columns.matrix(reading.scores)
-    if (reading.kind, reading.reason) == (LOGITS, "as they are named") and kinds.probability_rows(
-        sample
-    ).mean() > 0.9:
+    is_named_logits = (reading.kind, reading.reason) == (LOGITS, kinds.AS_NAMED)
+    if is_named_logits and kinds.probability_rows(columns.matrix(reading.scores)).mean() > 0.9:
         yield (
             "The scores are named as logits and were read so, but they look like probabilities. If they are, "
             "pass --kind probabilities."
@@ -184,11 +183,11 @@ def _suspicions(found: Predictions, scores: np.ndarray, reading: Reading, split:
         )
 
 
-def _ids(sheet: Sheet, hints: Hints, *others: Sheet) -> np.ndarray | None:
-    found = [column for each in (sheet, *others) for column in columns.ids(each, hints)]
-    if hints.id_column is not None and not found and sheet.has_names:
-        columns.find(sheet, hints.id_column, "id column")
-    return rows.id_texts(found[0]) if found else None
+def _ids(hints: Hints, num_rows: int, *sheets: Sheet) -> np.ndarray | None:
+    found = [column for sheet in sheets for column in columns.ids(sheet, hints) if len(column) == num_rows]
+    if hints.id_column is not None and not found and sheets[0].has_names:
+        columns.find(sheets[0], hints.id_column, "id column")  # Raises, and suggests a name.
+    return found[0].ids() if found else None
 
 
 def _assumed(name: str, reading: Reading) -> str:
@@ -198,14 +197,16 @@ def _assumed(name: str, reading: Reading) -> str:
 def _open(
     source: Source, name: str, hints: Hints, files: contextlib.ExitStack, beside: Sheet | None = None
 ) -> dict[str, Sheet]:
-    given = [hints.label_column, hints.id_column, beside and beside.is_table and beside.columns[0].name]
+    """A file of labels may have a heading in common with the scores `beside` it."""
+    given = [hints.label_column, hints.id_column]
+    if beside is not None and beside.is_table and beside.has_names:
+        given += [column.name for column in beside.columns if not columns.fractions(column)]
     headings = names.LABELS | {names.key(text) for text in given if text}
 
     def is_heading(cell: str) -> bool:
         is_word = not any(map(str.isdecimal, cell))
-        return names.key(cell) in headings or (
-            is_word and (names.is_id(cell) or bool(names.parse(cell).stem))
-        )
+        is_known = is_word and (names.is_id(cell) or bool(names.parse(cell).stem))
+        return is_known or names.key(cell) in headings
 
     with _naming(name):
         return rows.splits(open_sheet(source, is_heading, files), hints)

@@ -155,7 +155,7 @@ def test_a_truncated_file_is_refused(file, share):
     ("source", "options", "message"),
     [
         (LOGITS, {}, "--labels"),
-        (LOGITS.argmax(axis=1), {"labels": LABELS}, "predicted labels alone"),
+        (LOGITS.argmax(axis=1), {"labels": LABELS}, "Predicted labels alone"),
         (LOGITS, {"labels": LABELS, "val": LOGITS}, "--val-labels"),
         (LOGITS, {"labels": LABELS, "val_labels": LABELS}, "--val"),
         (LOGITS, {"labels": LABELS[1:]}, "60 rows of scores but 59 labels"),

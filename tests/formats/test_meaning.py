@@ -250,7 +250,7 @@ def test_ids_are_carried_into_outputs_as_text(saved, tmp_path):
     for name in ("out.csv", "out.npz"):
         assert calibrate.main([str(path), "--id-column=n", f"--save-probabilities={tmp_path / name}"]) == 0
     assert np.load(tmp_path / "out.npz")["id"][:3].tolist() == [*ids[:2], ids[3]]
-    assert load(tmp_path / "out.csv").ids[:3].tolist() == ["'=1+1", ids[1], ids[3]]
+    assert load(tmp_path / "out.csv").ids[:3].tolist() == [*ids[:2], ids[3]]
     with pytest.raises(UserError, match="Unknown id column"):
         load(path, hints=Hints(id_column="m"))
 

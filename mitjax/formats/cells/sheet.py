@@ -52,6 +52,13 @@ class Column:
         # Of variable width, so that one long cell does not widen every row.
         return np.array(list(map(spell, self.categories[0])), np.dtypes.StringDType())[self.categories[1]]
 
+    def ids(self) -> np.ndarray:
+        """Each row's value as text, with 7.0 as 7. Unlike `texts`, it is quick where all values differ."""
+        values = self.values.ravel()
+        if values.dtype.kind == "f" and (np.abs(values) < 2**53).all() and (values % 1 == 0).all():
+            values = values.astype(np.int64)
+        return np.array(checks.as_text(values), np.dtypes.StringDType())
+
     def check_numbers(self, line: Callable[[int], int], others: Sequence["Column"]) -> None:
         """Raises if a cell of text is no number, or has another decimal mark than the other columns."""
 

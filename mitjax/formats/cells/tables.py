@@ -47,6 +47,13 @@ class TextColumn(Column):
         distinct = pc.unique(self.cells)
         return list(map(clean, distinct.to_pylist())), pc.index_in(self.cells, distinct).to_numpy()
 
+    def ids(self) -> np.ndarray:
+        cells = pc.utf8_trim_whitespace(self.cells)
+        if pc.any(pc.or_(pc.ends_with(cells, ".0"), pc.starts_with(cells, "'"))).as_py():
+            # The apostrophe is what keeps a spreadsheet from running a cell as a formula.
+            cells = pc.replace_substring_regex(cells, r"^(\d+)\.0$|^'([-+=@])", r"\1\2")
+        return cells.to_numpy().astype(np.dtypes.StringDType())
+
     def check_numbers(self, line: Callable[[int], int], others: Sequence[Column]) -> None:
         row = checks.first(np.isnan(self.values))
         if row is not None and (cell := self.cells[row].as_py().strip()).lower() != "nan":

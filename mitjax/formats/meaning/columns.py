@@ -1,16 +1,16 @@
-"""Which columns could hold the true labels, the predicted labels, the ids and the scores."""
+"""Finds columns by name, and says what sort of values they hold."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
 from mitjax.calibration import checks
 from mitjax.errors import UserError, unknown
+from mitjax.formats.cells.opening import Pickled
 from mitjax.formats.cells.sheet import Column, Sheet
-from mitjax.formats.meaning import kinds, names
-from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES, Hints
-from mitjax.formats.meaning.names import Classes, Name
+from mitjax.formats.meaning import names
+from mitjax.formats.meaning.hints import Hints
 
 Group = list[Column]
 
@@ -36,9 +36,16 @@ def ids(sheet: Sheet, hints: Hints) -> Group:
     if hints.id_column is not None:
         return [column for column in sheet.columns if names.key(column.name) == names.key(hints.id_column)]
     found = [column for column in sheet.columns if names.is_id(column.name)]
-    # An archive may hold whole images under such a name.
-    found = [c for c in found if sheet.is_table or names.key(c.name).endswith(("id", "ids"))]
-    return sorted((c for c in found if width(c) == 1), key=lambda column: names.key(column.name) != "id")
+    if not sheet.is_table:  # An archive may hold whole images under such a name.
+        found = [column for column in found if names.key(column.name).endswith(("id", "ids"))]
+    return sorted(filter(_is_plain_vector, found), key=lambda column: names.key(column.name) != "id")
+
+
+def _is_plain_vector(column: Column) -> bool:
+    try:
+        return width(column) == 1
+    except Pickled:
+        return False
 
 
 def unindexed(sheet: Sheet) -> Group:
@@ -66,6 +73,10 @@ def is_numeric(column: Column) -> bool:
 def fractions(column: Column) -> float:
     """The share of its values that are not whole. Classes, counts and ids have none."""
     return float(np.mean(column.sample > np.floor(column.sample))) if column.sample.dtype.kind == "f" else 0
+
+
+def is_measured(column: Column) -> bool:
+    return fractions(column) > 0.05
 
 
 def classes_in(column: Column | None) -> Counter[str]:
@@ -96,13 +107,11 @@ def agreement(one: Column, other: Column) -> float:
     return np.equal(*(c.texts(lambda text: names.canonical(text).casefold()) for c in (one, other))).mean()
 
 
-def like(predicted: Column, candidates: Group) -> Group:
-    """The other columns that hold much the same classes, with the one that agrees best first."""
-    others = [
-        c for c in candidates if names.key(c.name) not in names.PREDICTED | {"fold", "kfold", "correct"}
-    ]
-    shares = {column: agreement(column, predicted) for column in others if column is not predicted}
-    return sorted(filter(shares.get, shares), key=lambda column: -shares[column])
+def like(column: Column, others: Group) -> Group:
+    """A few other columns that hold much the same classes, with the one that agrees best first."""
+    others = [c for c in others if names.key(c.name) not in names.PREDICTED | {"fold", "kfold", "correct"}]
+    shares = {other: agreement(other, column) for other in others}
+    return sorted(filter(shares.get, shares), key=lambda other: -shares[other])[:8]
 
 
 def as_labels(column: Column) -> Column:
@@ -113,62 +122,3 @@ def as_labels(column: Column) -> Column:
         return column.values.ravel() if is_flat else checks.as_labels(column.values, width(column))
 
     return Column(column.name, read) if type(column) is Column else column
-
-
-def score_groups(parsed: dict[Column, Name], classes: Classes, kind: str | None) -> Iterator[list[Group]]:
-    """Groups of columns that may be the scores, in three steps of falling certainty.
-
-    1. Every class's score, where the names or the sums prove it.
-    2. Columns with the name of a score, and columns with bare numbers as names.
-    3. Any other columns of fractions.
-
-    Where one model's scores are there in several forms, those named as `kind` stand for all.
-    """
-
-    def preferred(groups: list[Group]) -> list[Group]:
-        wanted = [group for group in groups if parsed[group[0]].kind == (kind or LOGITS)]
-        return wanted or [group for group in groups if parsed[group[0]].kind] or groups
-
-    families: dict[str, Group] = defaultdict(list)
-    for column, name in parsed.items():
-        if name.rest and width(column) == 1:
-            families[name.stem].append(column)
-    proven = [[c] for c, name in parsed.items() if width(c) > 1 and name.is_plain]
-    numbered: list[Group] = []
-    others: list[Group] = []
-    for stem, members in families.items():
-        counted = [c for c in members if names.is_integer(parsed[c].rest)]
-        labelled = [c for c in members if parsed[c].rest in classes and c not in counted]
-        if len(counted) > 1 and len(labelled) < 2:
-            members = sorted(counted, key=lambda column: int(parsed[column].rest))
-        likely = [c for c in members if stem or c in counted or c in labelled or fractions(c) > 0.05]
-        subsets = (
-            members,
-            likely,
-            [c for c in members if kinds.in_range(matrix([c])).mean() > 0.9],
-            labelled,
-        )
-        shares = [kinds.share_of_probabilities(matrix(each)) if len(each) > 1 else 0 for each in subsets]
-        best = subsets[int(np.argmax(shares))]
-        if max(shares) > 0.5 and (labelled or parsed[best[0]].kind or any(map(fractions, best))):
-            proven.append(best)
-        elif len(labelled) > 1:  # A column that no label names may be a rare class, or no class at all.
-            proven += [likely] if stem or likely == labelled else [labelled, likely]
-        elif len(likely) > 1 and parsed[likely[0]].kind == LOGITS:
-            proven.append(likely)
-        elif len(likely) > 1:
-            is_scores = parsed[likely[0]].kind is not None or (not stem and len(counted) > 1)
-            (numbered if is_scores else others).append(likely)
-    yield preferred(proven)
-
-    singles = [c for c in parsed if width(c) == 1]
-    in_range = [c for c in singles if fractions(c) > 0.05 and kinds.in_range(matrix([c])).mean() > 0.9]
-    plain = [c for c in singles if parsed[c].is_plain]
-    # `churn_probability` is a score, and `credit_score` is not.
-    qualified = [c for c in singles if parsed[c].rest and parsed[c].kind == LOGITS]
-    qualified += [c for c in in_range if parsed[c].rest and parsed[c].kind == PROBABILITIES]
-    plain = [c for c in plain if parsed[c].kind == (kind or LOGITS)] or plain
-    yield numbered + [[column] for column in plain + qualified]
-
-    measured = [column for column in singles if fractions(column) > 0.05]
-    yield others + [[column] for column in (measured if len(measured) == 1 else in_range)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES
 
+AS_NAMED = "as they are named"
 # These cover bfloat16, rounding to three significant digits, and a small constant added against log(0).
 _SUM_TOLERANCE = 0.01
 _RANGE_TOLERANCE = 1e-3
@@ -15,7 +16,7 @@ def likely_kind(scores: np.ndarray, named: str | None) -> tuple[str | None, str]
     is_whole = (scores == np.floor(scores)).mean(axis=0) > 0.95
     is_positive = np.mean(scores.min(axis=1) >= 0) > 0.9
     if named == LOGITS or (named and fits > 0.5):
-        return named, "as they are named"
+        return named, AS_NAMED
     if fits > 0.5 and not is_single:
         return PROBABILITIES, f"since their rows sum to {100 if _is_percent(scores) else 1}"
     if is_positive and is_whole.all():
@@ -32,6 +33,12 @@ def likely_kind(scores: np.ndarray, named: str | None) -> tuple[str | None, str]
     if named:
         return None, "are named as probabilities, but most rows cannot be such"
     return LOGITS, "since they leave 0 to 1" if is_single else "since their rows do not sum to 1"
+
+
+def possible_kinds(scores: np.ndarray) -> list[str]:
+    if scores.shape[1] == 1 and np.isin(scores, (0, 1)).all():
+        return [PROBABILITIES]
+    return [PROBABILITIES, LOGITS] if share_of_probabilities(scores) > 0.5 else [LOGITS]
 
 
 def share_of_probabilities(scores: np.ndarray) -> float:

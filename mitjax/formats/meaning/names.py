@@ -54,6 +54,9 @@ class Classes:
     def index(self, text: str) -> int | None:
         return self._exact.get(clean(text), self._loose.get(canonical(clean(text)).casefold()))
 
+    def indices(self, texts: Iterable[str]) -> set[int]:
+        return {index for index in map(self.index, texts) if index is not None}
+
     def order_of(self, wanted: Sequence[str]) -> list[int] | None:
         """Where each of those stands here, if all do."""
         found = [index for index in map(self.index, wanted) if index is not None]

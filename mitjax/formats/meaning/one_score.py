@@ -9,73 +9,88 @@ import numpy as np
 from mitjax.errors import UserError, unknown
 from mitjax.formats.cells.sheet import Column, Sheet
 from mitjax.formats.meaning import columns, kinds, names
-from mitjax.formats.meaning.every_class import declared_classes
+from mitjax.formats.meaning.columns import Group
 from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES
 from mitjax.formats.meaning.reading import Question, Reading
 
+PIPELINE_NOTE = "`label` looks like the model's prediction. If so, give the true labels with --labels."
+_TOP_LOGIT = "The top label's logit gives no confidence. Save its probability, or all logits."
+
 
 def one_score(question: Question, reading: Reading) -> Iterator[Reading]:
-    hints, label, others = (
-        question.hints,
-        question.label,
-        [c for c in question.free if c not in reading.scores],
-    )
-    predictions = columns.named(others, names.PREDICTED) or [
-        column
-        for column in columns.named(others, {"label"})
-        if is_prediction(column, question.sheet) and not (label and columns.agreement(column, label) == 1)
-    ]
+    hints, score, label = question.hints, reading.scores[0], question.label
+    others = [column for column in question.free if column is not score]
     if hints.prediction_column is not None:
-        predictions = [columns.find(question.sheet, hints.prediction_column, "prediction column")]
-    if not predictions or hints.positive is not None:
-        yield from _one_of_two(question, reading, _pair(question, question.seen))
+        if _is_logit(question, score):
+            raise UserError(_TOP_LOGIT)
+        yield _top(reading, columns.find(question.sheet, hints.prediction_column, "prediction column"))
+    elif hints.positive is None and (predictions := _predictions(question, others)):
+        for prediction in predictions:
+            yield from _beside(prediction, question, reading)
     else:
-        yield from (each for column in predictions for each in _beside(column, question, reading))
+        yield from _one_of_two(question, reading, _pair(question, question.seen))
+        # A score that is never low may be the confidence of predictions under a name that is not known.
+        is_open = question.sheet.is_table and not (hints.positive or hints.classes)
+        if label is not None and is_open and _may_be_confidence(score, len(question.seen)):
+            for column in columns.like(label, others):
+                yield _top(reading, column).doubted("No column is named as the predicted label.")
 
 
-def is_prediction(column: Column, sheet: Sheet) -> bool:
-    """Whether a column `label` fits a score beside it as only the model's own choice would."""
-    for score in sheet.columns if names.key(column.name) == "label" else ():
-        if column.name == "Label" and score.name.startswith("Score_"):
-            return True
+def pipeline_label(sheet: Sheet) -> Group:
+    """The column `label`, if the score beside it shows it to be a prediction, as in pipelines and PyCaret."""
+    if not sheet.is_table or not (found := columns.named(sheet.columns, {"label"})[:1]):
+        return []
+    label, is_pycaret = found[0], found[0].name == "Label"
+    for score in sheet.columns:
+        if is_pycaret and score.name.startswith("Score_"):
+            return found
         name = names.parse(score.name)
-        is_score = name.is_plain and name.kind != LOGITS and columns.width(score) == 1
-        if is_score and columns.fractions(score) > 0.05 and len(score) == len(column):
-            is_confidence = _share_below_chance(score, len(columns.classes_in(column))) < 0.05
-            return is_confidence or (column.name == "Label" and _favoured(score, column)[1] > 0.999)
-    return False
+        if name.is_plain and name.kind != LOGITS and columns.width(score) == 1 and columns.is_measured(score):
+            is_confidence = _may_be_confidence(score, len(columns.classes_in(label)))
+            return found if is_confidence or (is_pycaret and _cut(score, label)) else []
+    return []
+
+
+def _predictions(question: Question, others: Group) -> Group:
+    if found := columns.named(others, names.PREDICTED):
+        return found
+    # Beside the true labels, a `label` that differs from them in some rows is a prediction too.
+    true, labels = question.label, columns.named(others, {"label"})
+    outputs = pipeline_label(question.sheet)
+    return [c for c in labels if c in outputs or (true is not None and 0 < columns.agreement(c, true) < 1)]
 
 
 def _beside(prediction: Column, question: Question, reading: Reading) -> Iterator[Reading]:
-    score, hints, true = reading.scores[0], question.hints, question.seen
-    if (len(prediction), columns.width(prediction)) != (len(score), 1):
-        raise UserError("Give one true label, one predicted label and one confidence a row.")
-    name, predicted = question.name(score), columns.classes_in(prediction)
+    """One class's score decides the prediction by a threshold. A confidence is never below chance."""
+    score, top = reading.scores[0], _top(reading, prediction)
+    name, true, predicted = question.name(score), question.seen, columns.classes_in(prediction)
     seen = true + predicted if true.keys() & predicted else max(true, predicted, key=len)
-    pair, top = _pair(question, seen), Reading([score], question.label, PROBABILITIES, "", prediction)
-    is_logit = (
-        LOGITS in (hints.kind, name.kind) or kinds.share_of_probabilities(columns.matrix([score])) < 0.5
-    )
-    favoured, rise, low = _favoured(score, prediction)
-    is_cut = rise > (0.9 if is_logit or low < 0.5 else 0.999)
-    binary = list(_one_of_two(question, reading, pair, favoured if is_cut else ""))
-    if is_logit and (hints.is_single or (not pair and (hints.score_columns or name.kind == LOGITS))):
-        raise UserError("The top label's logit gives no confidence. Save its probability, or all logits.")
-    if is_logit and not pair:
-        return
-    if hints.is_single:
-        yield top
-    elif pair and ((is_cut and (is_logit or low < 0.5)) or name.rest in names.Classes(pair)):
+    pair, favoured, is_logit = _pair(question, seen), _cut(score, prediction), _is_logit(question, score)
+    binary = list(_one_of_two(question, reading, pair, favoured))
+    is_confidence = not is_logit and _may_be_confidence(score, len(seen), slack=0.1 if pair else 0.25)
+
+    if is_logit and not pair and (question.hints.score_columns or name.kind == LOGITS):
+        raise UserError(_TOP_LOGIT)
+    if pair and ((favoured and not is_confidence) or name.rest in names.Classes(pair)):
         yield from binary
-        if name.is_top and not is_logit and not (hints.classes or names.no_and_yes(pair)):
+        if name.is_top and not is_logit and not (question.hints.classes or names.no_and_yes(pair)):
             yield top  # The rows may show only two classes of many.
-    elif not is_logit and (name.is_top or _share_below_chance(score, len(seen)) < (0.1 if pair else 0.25)):
-        yield top.doubted(f"{score.name!r} is not named as a confidence.", name.kind is None or name.rest)
-        yield from binary if is_cut and not name.is_top else ()
-    else:
-        doubt = f"The predictions in {prediction.name!r} do not follow from {score.name!r}."
-        is_constant = max(predicted.values(), default=0) > 0.95 * predicted.total()
-        yield from [each.doubted(doubt, not is_constant) for each in binary] or [top.doubted(doubt)]
+    elif is_confidence or (name.is_top and not is_logit):
+        is_unnamed = name.kind is None or bool(name.rest)
+        yield top.doubted(f"{score.name!r} is not named as a confidence.", when=is_unnamed)
+        if favoured and not name.is_top:  # as with a threshold above 0.5
+            yield from binary
+    elif pair and max(predicted.values(), default=0) > 0.95 * predicted.total():
+        yield from binary  # Predictions of only one class say nothing about the score.
+    elif name.kind is not None or question.hints.score_columns:
+        for each in binary if is_logit else [*binary, top]:
+            yield each.doubted(f"The predictions in {prediction.name!r} do not follow from {score.name!r}.")
+
+
+def _top(reading: Reading, prediction: Column) -> Reading:
+    if (len(prediction), columns.width(prediction)) != (len(reading.scores[0]), 1):
+        raise UserError("Give one true label, one predicted label and one confidence a row.")
+    return Reading(reading.scores, reading.label, PROBABILITIES, prediction=prediction)
 
 
 def _one_of_two(
@@ -83,53 +98,59 @@ def _one_of_two(
 ) -> Iterator[Reading]:
     """`favoured` is the class that the predicted labels show the score to be for."""
     hints, name = question.hints, question.name(reading.scores[0])
+    if not pair:
+        return
     if len(pair) == 1:  # The other class never occurs.
         other = hints.positive or name.rest
         pair = [*pair, other if other and other not in names.Classes(pair) else f"not {pair[0]}"]
-    if not pair:
-        return
-    is_ordered = (
-        hints.classes or question.known_classes or question.sheet.class_names or names.no_and_yes(pair)
-    )
-    index, words = names.Classes(pair).index, names.words(name.rest)
-    said = {index(name.rest)} - {None} or set(map(index, words)) - {None}
-    if name.rest in ("0", "1") and (is_ordered or all(map(names.is_integer, pair))):
-        said.add(int(name.rest))  # `prob_1` may also be the second column of `predict_proba`.
-    elif names.NEGATIONS.intersection(words) and index(name.rest) is None:
-        said = {0, 1}
-    said |= {index(favoured)} - {None}
-    if hints.positive is not None and (said := {index(hints.positive)}) == {None}:
+    is_ordered = bool(question.listed_classes or names.no_and_yes(pair))
+    if hints.positive is None:
+        places = _places_by_name(name.rest, pair, is_ordered) | names.Classes(pair).indices([favoured])
+    elif not (places := names.Classes(pair).indices([hints.positive])):
         raise unknown("class", hints.positive, [repr(text)[1:-1] for text in pair])
-    is_open = name.is_top and not (said or hints.classes or question.known_kind)
+    lacks_prediction = name.is_top and not (places or hints.classes or question.known_kind)
+    doubt = "It has a confidence but no predicted label. Add a column `pred_label`." * lacks_prediction
     by_position = question.seen.keys() <= {"0", "1"} and not any(map(names.is_integer, pair))
-    for position in said or ([1] if is_ordered and not is_open else [1, 0]):
-        found = replace(reading, positive=pair[position or 0], classes=pair, by_position=by_position)
-        yield found.doubted("It has a confidence but no predicted label. Add a column `pred_label`.", is_open)
+    for place in places or ([1] if is_ordered and not lacks_prediction else [1, 0]):
+        yield replace(reading, positive=pair[place], classes=pair, by_position=by_position).doubted(doubt)
+
+
+def _places_by_name(rest: str, pair: list[str], is_ordered: bool) -> set[int]:
+    """Which of the two classes the rest of a score's name may stand for."""
+    classes, words = names.Classes(pair), names.words(rest)
+    if rest in ("0", "1") and (is_ordered or all(map(names.is_integer, pair))):
+        return classes.indices([rest]) | {int(rest)}  # `prob_1` may also be `predict_proba`'s second column.
+    if rest not in classes and names.NEGATIONS.intersection(words):
+        return {0, 1}
+    return classes.indices([rest]) or classes.indices(words)
 
 
 def _pair(question: Question, seen: Counter[str]) -> list[str]:
     """The two classes, or none if there are more. A few rows of a third are faults, to be reported."""
-    declared = list(question.hints.classes or declared_classes(question) or question.known_classes)
     pair = [text for text, _ in seen.most_common(2)]
-    if len(declared) > 2 or sum(seen[text] for text in pair) < 0.95 * seen.total():
+    if len(question.listed_classes) > 2 or sum(seen[text] for text in pair) < 0.95 * seen.total():
         return []
-    return declared or names.no_and_yes(pair) or sorted(pair)
+    return question.listed_classes or names.no_and_yes(pair) or sorted(pair)
 
 
-def _share_below_chance(score: Column, num_classes: int) -> float:
-    """The likeliest of K classes has a probability of at least 1 / K."""
-    return float(np.mean(kinds.as_fractions(columns.matrix([score])) < 1 / max(num_classes, 2) - 0.005))
+def _is_logit(question: Question, score: Column) -> bool:
+    is_said = LOGITS in (question.hints.kind, question.name(score).kind)
+    return is_said or PROBABILITIES not in kinds.possible_kinds(columns.matrix([score]))
 
 
-def _favoured(score: Column, prediction: Column) -> tuple[str, float, float]:
-    """One class's score is high where that class is predicted, and low elsewhere.
+def _may_be_confidence(score: Column, num_classes: int, slack: float = 0.05) -> bool:
+    """The likeliest of K classes has a probability of at least 1 / K, in all but `slack` of the rows."""
+    is_low = kinds.as_fractions(columns.matrix([score])) < 1 / max(num_classes, 2) - 0.005
+    return bool(is_low.mean() < slack)
 
-    Returns the predicted class with the higher scores, how often they are higher, and the others' median.
-    """
+
+def _cut(score: Column, prediction: Column) -> str:
+    """The class that is predicted where the score is above some threshold, if there is one."""
     (texts, rows), values = prediction.categories, kinds.as_fractions(columns.matrix([score], "values"))[:, 0]
     if len(commonest := np.argsort(-np.bincount(rows))[:2]) < 2:
-        return "", 0.5, 0.5
+        return ""
     low, high = sorted(commonest, key=lambda index: np.median(values[rows == index]))
     others, chosen = np.sort(values[rows == low]), np.sort(values[rows == high])
     below = sum(np.searchsorted(others, chosen, side).mean() for side in ("left", "right")) / 2
-    return texts[high], below / len(others), float(np.median(others))
+    # Confidences too may be higher for one class, so scores above a half must be cut cleanly.
+    return texts[high] if below / len(others) > (0.999 if 0.5 <= np.median(others) <= 1 else 0.9) else ""

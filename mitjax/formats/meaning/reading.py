@@ -1,10 +1,12 @@
 """What the decision is asked, and what it answers."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
 
+from mitjax.formats.cells.opening import Pickled
 from mitjax.formats.cells.sheet import Column, Sheet
 from mitjax.formats.meaning import columns, names
 from mitjax.formats.meaning.hints import Hints
@@ -23,7 +25,19 @@ class Question:
 
     @functools.cached_property
     def seen(self) -> Counter[str]:
+        """The number of rows of each label."""
         return columns.classes_in(self.label)
+
+    @functools.cached_property
+    def saved_classes(self) -> list[str]:
+        with contextlib.suppress(Pickled):  # Only labels that are names need them, and get an error.
+            return self.sheet.class_names.texts().tolist() if self.sheet.class_names else []
+        return []
+
+    @property
+    def listed_classes(self) -> list[str]:
+        """The classes in their order, if anything gives it."""
+        return list(self.hints.classes or self.saved_classes or self.known_classes)
 
     @functools.cached_property
     def classes(self) -> names.Classes:
@@ -31,12 +45,16 @@ class Question:
 
     @functools.cached_property
     def free(self) -> list[Column]:
+        """The columns that are neither an index nor the label."""
         return [column for column in columns.unindexed(self.sheet) if column is not self.label]
 
     def name(self, column: Column) -> names.Name:
         if self.sheet.is_table and self.sheet.has_names:
             return names.parse(column.name, self.classes)
         return names.parse(names.key(column.name, "_") if self.sheet.has_names else "")
+
+    def names_a_class(self, column: Column) -> bool:
+        return self.name(column).rest in self.classes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +70,16 @@ class Reading:
     doubts: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # why it is never used unasked
     warnings: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
-    def doubted(self, doubt: str, if_so: object = True) -> "Reading":
-        return dataclasses.replace(self, doubts=(*self.doubts, doubt)) if doubt and if_so else self
+    @property
+    def label_values(self) -> Sequence[str]:
+        """The label that stands for each class."""
+        return names.numbers(len(self.classes)) if self.by_position else self.classes
 
-    def warned(self, warning: str, if_so: object = True) -> "Reading":
-        return dataclasses.replace(self, warnings=(*self.warnings, warning)) if warning and if_so else self
+    def doubted(self, doubt: str, when: bool = True) -> "Reading":
+        return dataclasses.replace(self, doubts=(*self.doubts, doubt)) if doubt and when else self
+
+    def warned(self, warning: str) -> "Reading":
+        return dataclasses.replace(self, warnings=(*self.warnings, warning)) if warning else self
 
     def __str__(self) -> str:
         whose = f"{len(self.classes)} classes" if self.positive is None else f"the class {self.positive!r}"

@@ -1,16 +1,14 @@
 """Which rows belong together: the splits of a file, and labels that come in a file of their own."""
 
-import contextlib
 import dataclasses
-import re
 
 import numpy as np
 
 from mitjax.calibration import checks
 from mitjax.errors import UserError
-from mitjax.formats.cells.opening import Pickled
 from mitjax.formats.cells.sheet import Column, Sheet
 from mitjax.formats.meaning import columns, names
+from mitjax.formats.meaning.columns import Group
 from mitjax.formats.meaning.hints import Hints
 from mitjax.text import shortlist
 
@@ -70,12 +68,6 @@ def _with_one_label(sheet: Sheet) -> Sheet:
     return dataclasses.replace(sheet, columns=[*(c for c in sheet.columns if c not in hot), label])
 
 
-def id_texts(column: Column) -> np.ndarray | None:
-    with contextlib.suppress(Pickled):
-        return column.texts(lambda text: re.sub(r"^(\d+)\.0$", r"\1", text) if text.endswith(".0") else text)
-    return None
-
-
 def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Sheet]:
     """The labels in the order of the scores, and the rows of their sheet that they came from."""
     keys = _keys(scores, labels, hints) if labels.has_names and scores.has_names else None
@@ -103,33 +95,43 @@ def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Shee
 def _keys(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Column] | None:
     """The column of each sheet that identifies its rows."""
     ours, theirs = (columns.ids(sheet, hints) or columns.ids(sheet, Hints()) for sheet in (scores, labels))
-    shared = [(a, b) for a in ours for b in theirs if names.key(a.name) == names.key(b.name)]
-    if shared:  # A patient's id recurs, and an image's does not.
-        return max(shared, key=lambda pair: len(pair[1].categories[0]))
-    first = scores.columns[0], labels.columns[0]
-    is_shared = labels.is_table and len(labels.columns) > 1 and first[0].name == first[1].name
-    may_be_id = is_shared and names.key(first[0].name) not in names.LABELS and not columns.fractions(first[0])
-    if may_be_id and len(first[1].categories[0]) == len(first[1]):
-        return first
-    return (ours[0], theirs[0]) if ours and theirs else None
+    if hints.id_column is not None and not columns.ids(scores, hints) + columns.ids(labels, hints):
+        columns.find(labels, hints.id_column, "id column")  # Raises, and suggests a name.
+    pairs = _namesakes(ours, theirs)
+    if not pairs and ours and theirs:
+        pairs = [(ours[0], theirs[0])]
+    if not pairs and scores.is_table and labels.is_table and len(labels.columns) > 1:
+        # Any shared column will do if it tells the rows apart. An index comes last, for it may be fresh.
+        shared = [pair for pair in _namesakes(scores.columns, labels.columns) if _may_be_key(*pair)]
+        pairs = [pair for pair in shared if not names.is_index(pair[0].name)] or shared
+    # A patient's id recurs, and an image's does not.
+    return max(pairs, key=lambda pair: _share_distinct(pair[1]), default=None)
+
+
+def _namesakes(ours: Group, theirs: Group) -> list[tuple[Column, Column]]:
+    by_name = {names.key(column.name): column for column in theirs}
+    return [(column, by_name[key]) for column in ours if (key := names.key(column.name)) in by_name]
+
+
+def _may_be_key(ours: Column, theirs: Column) -> bool:
+    is_label = names.key(ours.name) in names.LABELS | names.PREDICTED
+    return not is_label and not columns.fractions(ours) and _share_distinct(theirs) > 0.75
+
+
+def _share_distinct(column: Column) -> float:
+    return len(set(column.ids().tolist())) / len(column)
 
 
 def _join(ours: Column, theirs: Column, scores: Sheet, is_asked: bool) -> np.ndarray | None:
     """The row of labels for each row of scores, or None if they are paired by position."""
-    wanted, offered = (
-        column.texts(names.canonical if columns.is_numeric(column) else str).tolist()
-        for column in (ours, theirs)
-    )
+    wanted, offered = ours.ids().tolist(), theirs.ids().tolist()
     if wanted == offered:
         return None
     row_of = {text: row for row, text in enumerate(offered)}
     rows = np.array([row_of.get(text, -1) for text in wanted])
     # pandas numbers the rows of a bare array afresh, which says nothing about them.
-    if (
-        not is_asked
-        and names.is_index(ours.name)
-        and (columns.counts_rows(ours) or columns.counts_rows(theirs))
-    ):
+    is_fresh = names.is_index(ours.name) and (columns.counts_rows(ours) or columns.counts_rows(theirs))
+    if is_fresh and not is_asked:
         if (rows < 0).any():
             return None
         raise UserError(

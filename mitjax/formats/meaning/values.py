@@ -1,6 +1,6 @@
 """Carries out a reading, and checks every row against it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
 def labels_of(reading: Reading, label: Column, locate: checks.Locate) -> np.ndarray:
     """The index of each row's true class."""
     (texts, rows), classes = label.categories, reading.classes
-    found = list(map(Classes(numbers(len(classes)) if reading.by_position else classes).index, texts))
+    found = list(map(Classes(reading.label_values).index, texts))
     if (row := checks.first(np.array([index is None for index in found])[rows])) is None:
         return np.array(found, np.int64)[rows]
     text = names.canonical(texts[rows[row]])
@@ -64,9 +64,8 @@ def order_for(classes: Sequence[str], wanted: Sequence[str]) -> list[int]:
         )
     if order := Classes(classes).order_of(wanted):
         return order
-    if list(classes) in (numbers(len(classes)), numbers(len(classes), 1)) or list(wanted) == numbers(
-        len(wanted)
-    ):
+    positions = numbers(len(classes))
+    if list(classes) in (positions, numbers(len(classes), 1)) or list(wanted) == positions:
         return list(range(len(classes)))
     raise UserError(
         f"Its classes are {shortlist(classes)} where {shortlist(wanted)} are expected. Give the same "
@@ -82,44 +81,49 @@ def top_label(
     locate: checks.Locate,
 ) -> tuple[TopLabel, list[str] | None]:
     """The rows, and the classes' names unless they are numbers."""
-    sides = columns.classes_in(true), columns.classes_in(predicted)
-    ours, theirs = sides[0].keys(), sides[1].keys()
-    # `o` and `O` are two classes, unless the columns share no spelling: then each has its own letter case.
-    is_recased = not any(text.upper() != text.lower() for text in ours & theirs)
-    pairs = [names.no_and_yes(text for text, _ in side.most_common(2)) or [] for side in sides]
-    if (
-        not listed and ["0", "1"] in pairs and max(map(len, sides)) < 4
-    ):  # as 0 and 1 beside NEGATIVE and POSITIVE
-        listed = next((pair for pair in pairs if pair != ["0", "1"]), None)
-    known = list(listed or (ours if is_recased else ()))
-    index, can_count = Classes(known).index, listed and not any(map(is_integer, listed))
-
-    def spell(text: str) -> str:
-        text, position = names.canonical(text), index(text)
-        position = int(text) if can_count and text in numbers(len(known)) else position
-        return text if position is None else known[position]
-
+    spell = _common_spelling(true, predicted, listed)
     spelled = [list(map(spell, column.categories[0])) for column in (true, predicted)]
     classes = sorted({*spelled[0], *spelled[1]})
-    code = {text: position for position, text in enumerate(classes)}
-    both = np.array(
-        [
-            np.array([code[t] for t in texts])[c.categories[1]]
-            for texts, c in zip(spelled, (true, predicted), strict=True)
-        ]
+    index_of = {text: index for index, text in enumerate(classes)}
+    labels, choices = (
+        np.array([index_of[text] for text in texts])[column.categories[1]]
+        for texts, column in zip(spelled, (true, predicted), strict=True)
     )
+
     is_number = np.array(list(map(is_integer, classes)))
+    are_numbers = max(is_number[labels].mean(), is_number[choices].mean()) > 0.9
     # NA is a class if it is listed, or is both true and predicted somewhere.
-    missing = {"", "nan", "na", "n/a"} - {text.lower() for text in (*(listed or ()), *(ours & theirs))}
-    are_numbers = is_number[both].mean(axis=1).max() > 0.9
+    real = {text.lower() for text in (*(listed or ()), *set(spelled[0]).intersection(spelled[1]))}
+    missing = {""} | ({"nan", "na", "n/a"} - real)
     is_faulty = ~is_number if are_numbers else np.array([text.lower() in missing for text in classes])
-    if (row := checks.first(is_faulty[both].any(axis=0))) is not None:
-        cells = shortlist([classes[index] for index in both[:, row]])
+    if (row := checks.first(is_faulty[labels] | is_faulty[choices])) is not None:
+        cells = shortlist([classes[labels[row]], classes[choices[row]]])
         raise UserError(
-            f"The true and the predicted label in {locate(row)} are {cells}. "
-            "Give both as class indices or both as names, or list the classes in their order with --classes."
+            f"The true and the predicted label in {locate(row)} are {cells}. Give both as class indices or "
+            "both as names, or list the classes in their order with --classes."
         )
-    labels = np.array(classes, np.int64)[both[0]] if are_numbers else both[0]
-    return TopLabel(
-        labels, both[0] == both[1], confidence.astype(np.float64)
-    ), None if are_numbers else classes
+    correct, confidence = labels == choices, confidence.astype(np.float64)
+    if are_numbers:
+        return TopLabel(np.array(classes, np.int64)[labels], correct, confidence), None
+    return TopLabel(labels, correct, confidence), classes
+
+
+def _common_spelling(true: Column, predicted: Column, listed: Sequence[str] | None) -> Callable[[str], str]:
+    """Gives a class one spelling in both columns."""
+    ours, theirs = columns.classes_in(true), columns.classes_in(predicted)
+    pairs = [names.no_and_yes(text for text, _ in side.most_common(2)) for side in (ours, theirs)]
+    if not listed and ["0", "1"] in pairs and max(len(ours), len(theirs)) < 4:
+        listed = next((pair for pair in pairs if pair != ["0", "1"]), None)  # such as NEGATIVE and POSITIVE
+    # `o` and `O` are two classes, unless the columns share no spelling: then each has its own letter case.
+    is_recased = not any(text.upper() != text.lower() for text in ours.keys() & theirs.keys())
+    known = list(listed or (ours if is_recased else ()))
+    by_position = dict(zip(numbers(len(known)), known, strict=True))
+    can_count, find = listed and not any(map(is_integer, listed)), Classes(known).index
+
+    def spell(text: str) -> str:
+        if (index := find(text)) is not None:
+            return known[index]
+        text = names.canonical(text)
+        return by_position.get(text, text) if can_count else text
+
+    return spell

@@ -27,3 +27,13 @@ def assign(model: nnx.Module, tensors: Mapping[str, np.ndarray]) -> None:
     variables = variables_by_torch_name(model)
     for name, tensor in tensors.items():
         variables[name].set_value(tensor.transpose(np.argsort(_TORCH_AXES[tensor.ndim])))
+
+
+def torch_tensors(model: nnx.Module) -> dict[str, np.ndarray]:
+    """The inverse of `assign`."""
+    return {
+        name: np.ascontiguousarray(
+            np.asarray(variable.get_value()).transpose(_TORCH_AXES[len(variable.shape)])
+        )
+        for name, variable in variables_by_torch_name(model).items()
+    }

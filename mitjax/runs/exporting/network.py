@@ -1,0 +1,65 @@
+"""A run's network in float32, and the facts that whoever serves it must know."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from mitjax.runs.folder import CHECKPOINTS, RunFolder
+from mitjax.runs.model_code import rebuild_model
+from mitjax.runs.trained import Run, as_config
+from mitjax.training import step
+from mitjax.training.checkpoints import Checkpoints
+from mitjax.version import __version__
+
+FORMAT, FORMAT_VERSION = "mitjax export", 1
+
+_RESIZE = (
+    "Apply the EXIF rotation, put transparent parts on white and convert to 8-bit RGB. Then stretch the "
+    "whole image to {size}x{size} pixels with Pillow's bicubic filter, without cropping."
+)
+
+
+class Network(NamedTuple):
+    """`config` is the run's own, and names the dtype that it was trained in."""
+
+    config: ConfigDict
+    skeleton: step.Skeleton
+    weights: step.Weights
+
+
+def float32_network(folder: RunFolder, run: Run) -> Network:
+    """Few runtimes compute in bfloat16, and none would round just as XLA does."""
+    stored = folder.read_config()
+    config, num_classes = as_config(stored), len(run.class_names)
+    skeleton, template = step.split_model(rebuild_model(folder, config, num_classes))
+    weights, _ = Checkpoints(folder.path / CHECKPOINTS).restore(run.results["steps"], template)
+    if config.dtype != "float32":
+        wide = as_config(stored | {"dtype": "float32"})
+        skeleton, template = step.split_model(rebuild_model(folder, wide, num_classes))
+        weights = jax.tree.map(lambda weight, like: jnp.asarray(weight, like.dtype), weights, template)
+    return Network(config, skeleton, weights)
+
+
+def description(run: Run) -> dict[str, Any]:
+    """What both formats store beside the weights. Keys that do not apply are left out."""
+    policy = run.calibrator.policy
+    facts = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "mitjax_version": __version__,
+        "class_names": run.class_names,
+        "image_size": run.image_size,
+        "resize": _RESIZE.format(size=run.image_size),
+        "white_level": run.decoding.white_level,
+        "calibrator": policy.method,
+        "warnings": run.warnings,
+    }
+    if policy.method == "temperature":
+        facts["temperature"] = policy.parameters
+    if sets := policy.set_rule:
+        facts |= {"coverage": sets.coverage, "set_thresholds": sets.thresholds.tolist()}
+    if accept := policy.accept_rule:
+        facts |= {"max_error": accept.max_error, "threshold": accept.threshold}
+    return facts

@@ -246,8 +246,7 @@ def _pool(is_sum: bool, graph: Graph, result: Result, x: Tensor, **options: Any)
     return tensor(graph.node("Mul", mean, np.array(math.prod(window), stored_type(x.dtype))), result, layout)
 
 
-_SAME_NAME = """abs acos add and asin atan ceil cos cosh div erf exp floor log mul neg not or pow sign sin sinh sqrt
-sub tan tanh xor"""
+_SAME_NAME = "abs add and ceil cos div erf exp floor log min mul neg not or pow sign sin sqrt sub tanh xor"
 _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "add_any": "Add",
     "eq": "Equal",
@@ -258,7 +257,6 @@ _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "logistic": "Sigmoid",
     "lt": "Less",
     "lt_to": "Less",
-    "min": "Min",
     "rem": "Mod",
 }
 

@@ -23,7 +23,9 @@ Layout = tuple[int | None, ...]
 
 
 class Unsupported(Exception):
-    """An operation, or a use of it, that has no translation."""
+    """An operation that has no translation. A message says which use of it has none."""
+
+    operation = line = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -148,9 +148,15 @@ def _gather(
     """Indexing with arrays: each axis of `x` is picked from, or kept whole."""
     numbers = dimension_numbers
     paired, picked = numbers.operand_batching_dims, numbers.start_index_map
+    if indices.ndim == 1 and not isinstance(indices, Tensor):  # What `vmap` makes of a dynamic slice.
+        starts = dict(zip(picked, np.asarray(indices), strict=True))
+        window = Result(slice_sizes, x.dtype)
+        return _reshape(
+            graph, result, _dynamic_slice(graph, window, x, *(starts.get(a, 0) for a in range(x.ndim)))
+        )
     whole = [axis for axis in range(x.ndim) if axis not in (*paired, *picked)]
     if any(slice_sizes[a] != 1 for a in picked) or any(slice_sizes[a] != x.shape[a] for a in whole):
-        raise Unsupported("of windows")
+        raise Unsupported("of several windows, or of one that moves with the images")
     *index_axes, last = range(indices.ndim)
     first = numbers.start_indices_batching_dims
     index_order = [*first, *(axis for axis in index_axes if axis not in first)]

@@ -68,14 +68,19 @@ def _select(which: jax.Array, *cases: jax.Array) -> jax.Array | None:
 
 
 def _unrolled_scan(
-    *values: jax.Array, jaxpr: Any, length: int, num_consts: int, num_carry: int, reverse: bool, **_: Any
+    *values: jax.Array, jaxpr: Any, length: int, reverse: bool, **options: Any
 ) -> list[jax.Array]:
-    fixed, carried = values[:num_consts], values[num_consts : num_consts + num_carry]
-    sequences, steps, direction = values[num_consts + num_carry :], [], -1 if reverse else 1
+    # JAX 0.10 counts the kinds of input, and 0.12 groups them.
+    if "ft_in" in options:
+        num_fixed, num_carried, _ = map(len, options["ft_in"].unpack())
+    else:
+        num_fixed, num_carried = options["num_consts"], options["num_carry"]
+    fixed, carried = values[:num_fixed], values[num_fixed : num_fixed + num_carried]
+    sequences, steps, direction = values[num_fixed + num_carried :], [], -1 if reverse else 1
     for index in range(length)[::direction]:
         results = jaxpr_as_fun(jaxpr)(*fixed, *carried, *(each[index] for each in sequences))
-        carried = results[:num_carry]
-        steps.append(results[num_carry:])
+        carried = results[:num_carried]
+        steps.append(results[num_carried:])
     return [*carried, *map(jnp.stack, zip(*steps[::direction], strict=True))]
 
 
@@ -87,7 +92,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("copy", "name", "sharding_constraint", "stop_gradient"), _unchanged),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "conv_general_dilated": _pad_then_convolve,
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": lambda x, **_: 1 - lax.erf(x),
     "exp2": lambda x, **_: 2**x,
     "expm1": lambda x, **_: jnp.exp(x) - 1,
     "integer_pow": _power,

@@ -35,7 +35,14 @@ def translate(graph: Graph, function: Callable[[jax.Array], Any], batch: Value) 
     def of_row(row: jax.Array) -> Any:
         return jax.tree.map(lambda result: result[0], function(row[None]))
 
-    return _follow(graph, _traced(jax.vmap(of_row), [batch]), [batch])
+    try:
+        return _follow(graph, _traced(jax.vmap(of_row), [batch]), [batch])
+    except Unsupported as error:
+        operation = f"`{error.operation}` {error}".strip()
+        raise UserError(
+            f"The model cannot be exported to ONNX: it uses the operation {operation}, at {error.line}.\n"
+            "Write that part with other operations and train again, or serve it with mitjax.load_run."
+        ) from None
 
 
 def _traced(function: Callable[..., Any], values: Sequence[Value]) -> Any:
@@ -54,13 +61,11 @@ def _follow(graph: Graph, traced: Any, inputs: Sequence[Value]) -> list[Value]:
             continue
         try:
             results = _apply(graph, equation, list(map(read, equation.invars)))
-        except Unsupported as use:
-            operation = f"`{equation.primitive.name}` {use}".strip()
-            raise UserError(
-                f"The model cannot be exported to ONNX: it uses the operation {operation}, at "
-                f"{source_info_util.summarize(equation.source_info)}.\n"
-                "Write that part with other operations and train again, or serve it with mitjax.load_run."
-            ) from None
+        except Unsupported as error:
+            # JAX's own functions have no lines to show. The line is then that of their caller.
+            error.operation = error.operation or equation.primitive.name
+            error.line = error.line or source_info_util.summarize(equation.source_info)
+            raise
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
@@ -79,8 +84,10 @@ def _apply(graph: Graph, equation: Any, inputs: list[Value]) -> Sequence[Value]:
     if not has_batch and not any(isinstance(value, Tensor) for value in inputs):
         results = primitive.bind(*inputs, **parameters)
         return results if primitive.multiple_results else [results]
-    if primitive.name in REWRITES:
-        rewritten = _traced(functools.partial(REWRITES[primitive.name], **parameters), inputs)
+    # Some primitives, such as `searchsorted` in JAX 0.12, bring their own rewrite.
+    is_composite = primitive.is_high(*(atom.aval for atom in equation.invars), **parameters)
+    if rewrite := primitive.to_lojax if is_composite else REWRITES.get(primitive.name):
+        rewritten = _traced(functools.partial(rewrite, **parameters), inputs)
         if rewritten.out_avals:
             return _follow(graph, rewritten, inputs)
     if primitive.name not in OPERATIONS:

@@ -60,7 +60,7 @@ def warnings(temperature: float, scores: np.ndarray, labels: np.ndarray) -> list
 
 def bounds(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     unit = _typical(mistake_margins(scores, labels))
-    return 0.01 * min(unit, 1), 100 * max(unit, 1)
+    return 0.01 * min(unit, 1.0), 100 * max(unit, 1.0)
 
 
 def mistake_margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:

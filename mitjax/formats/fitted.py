@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mitjax.calibration import checks
 from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.classes import names_of
 from mitjax.calibration.conformal import SetRule
@@ -18,8 +19,10 @@ from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.formats import calibrator_file
 from mitjax.formats.calibrator_file import Inputs
-from mitjax.formats.load import Hints, Scores, Source, load_scores
+from mitjax.formats.load import Hints, Scores, Source, is_path, load_scores
 from mitjax.text import shortlist
+
+_FEW_ROWS = 8
 
 
 class Decisions(NamedTuple):
@@ -55,6 +58,8 @@ class FittedCalibrator:
         jax = sys.modules.get("jax")  # Without it there are no traced arrays, and it is slow to import.
         if jax and isinstance(scores, jax.core.Tracer):
             return self._probabilities(self._traced(scores))
+        if self.kind == "logits" and _may_be_a_few_logits(scores):
+            hints = {"kind": "logits"} | hints
         return self.decide(self.read(scores, Hints(**hints)).scores).probabilities
 
     def sets(self, scores: Source, **hints: Any) -> Any:
@@ -125,6 +130,17 @@ class FittedCalibrator:
         if scores.shape[1:] != (count,):
             raise UserError(f"The scores have the shape {scores.shape}. Give (rows, {count}).")
         return scores
+
+
+def _may_be_a_few_logits(scores: Source) -> bool:
+    """A server's small batch of logits can resemble probabilities by chance, and must not be refused for it."""
+    if is_path(scores) or hasattr(scores, "keys"):
+        return False
+    values = checks.as_array(scores, "scores")  # type: ignore[arg-type]
+    if values.dtype.kind not in "iuf" or not values.ndim or not 0 < len(values) <= _FEW_ROWS:
+        return False
+    is_softmax = values.ndim == 2 and values.min() >= 0 and np.abs(values.sum(axis=1) - 1).max() < 1e-6
+    return not is_softmax
 
 
 def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy, run: str | None) -> FittedCalibrator:

@@ -84,4 +84,4 @@ def test_top_labels_alone_get_a_report_too(tmp_path, rows):
     )
     frame.to_csv(tmp_path / "top.csv", index=False)
     page = report(tmp_path, tmp_path / "top.csv", "--prediction-column=prediction")
-    assert page.tables["The most confident mistakes"][1] == ["0", "70.00%"]
+    assert page.tables["The most confident mistakes"][1] == ["0", "cat", "70.00%"]

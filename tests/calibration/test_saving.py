@@ -111,6 +111,8 @@ def test_any_single_row_of_logits_is_served(row):
     calibrator = mitjax.fit_calibrator(VAL, VAL_LABELS, "temperature")
     expected = softmax(np.array([row]) / plain_temperature(VAL, VAL_LABELS), axis=1)
     assert calibrator(np.array([row])) == approx(expected, abs=1e-5)
+    with pytest.raises(ValueError, match="probabilities"):
+        calibrator(expected)
 
 
 def test_ties_at_the_threshold_stay_in_the_set():

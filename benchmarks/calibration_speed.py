@@ -19,9 +19,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax, softmax
 
+AUTO = "calibrate --calibrator auto --coverage 0.9"
 # command, rows in each of test and validation, classes, dtype
 CASES = [
     ("calibrate", 10_000, 10, "float32"),
+    (AUTO, 10_000, 10, "float32"),
     ("calibrate", 100_000, 10, "float32"),
     ("calibrate", 10_000, 100, "float32"),
     ("compare", 10_000, 100, "float32"),
@@ -29,6 +31,7 @@ CASES = [
     ("calibrate", 5_000, 1_000, "float32"),
     ("calibrate", 50_000, 1_000, "float32"),
     ("calibrate", 50_000, 1_000, "float64"),
+    (AUTO, 50_000, 1_000, "float32"),
 ]
 
 
@@ -61,7 +64,7 @@ def measure_command(command: str, rows: int, classes: int, dtype: str) -> tuple[
             in_new_process(save, file, rows, classes, dtype, seed)
         start = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, "-m", "mitjax", command, *files], stdout=subprocess.DEVNULL
+            [sys.executable, "-m", "mitjax", *command.split(), *files], stdout=subprocess.DEVNULL
         )
         _, status, usage = os.wait4(process.pid, 0)
         if status:

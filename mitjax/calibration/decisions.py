@@ -63,7 +63,7 @@ def better_calibrator_advice(ranked: ranking.Ranking) -> list[str]:
     if gain <= max(_CLEAR_SHARE * ranked.nll("temperature"), _CLEAR_ERRORS * error):
         return []
     return [
-        f"`{better}` would clearly do better than a temperature: in cross-validation on the validation "
-        f"rows, its NLL is {ranked.nll(better):.4f} against {ranked.nll('temperature'):.4f}. Try "
+        f"The calibrator {better!r} would clearly do better than a temperature: in cross-validation on the "
+        f"validation rows, its NLL is {ranked.nll(better):.4f} against {ranked.nll('temperature'):.4f}. Try "
         "--calibrator auto."
     ]

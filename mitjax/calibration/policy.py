@@ -123,7 +123,7 @@ def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
     warnings = fit_warnings(method, parameters, val)
     if is_few and asked not in (None, "none"):
         warnings.append(
-            too_few_rows(val) + f" So `auto` ranked nothing, and took `{method}`." * (asked == AUTO)
+            too_few_rows(val) + f" So auto ranked nothing, and took {method!r}." * (asked == AUTO)
         )
     return Policy(method, parameters, len(val), warnings=warnings, ranking=ranked)
 

@@ -36,7 +36,7 @@ def _apply(args: argparse.Namespace) -> None:
 
     decisions = calibrator.decide(scores.scores)
     writing.save_decisions(args.out, decisions, scores.class_names, scores.ids)
-    facts = [f"{len(scores.scores):,} rows calibrated by `{calibrator.method}`"]
+    facts = [f"{len(scores.scores):,} rows calibrated by {calibrator.method!r}"]
     if decisions.sets is not None:
         facts.append(f"sets of {decisions.sets.sum(axis=1).mean():.2f} classes on average")
     if decisions.accepted is not None:

@@ -133,12 +133,13 @@ def about_the_calibrator(summary: Summary) -> str:
         return ""
     if last_stage(summary) == BEFORE:
         return (
-            f"`{method}` was fitted on {summary['n_fit']:,} of these rows. There are no others to test it "
-            "on, so the figures are unscaled."
+            f"The calibrator {method!r} was fitted on {summary['n_fit']:,} of these rows. There are no "
+            "others to test it on, so the figures are unscaled."
         )
     rest = " The others set the thresholds." * (summary["n_fit"] < summary["n_val"])
     return (
-        f"The scaled figures are those of `{method}`, fitted on {summary['n_fit']:,} validation rows.{rest}"
+        f"The scaled figures are those of the calibrator {method!r}, fitted on {summary['n_fit']:,} "
+        f"validation rows.{rest}"
     )
 
 

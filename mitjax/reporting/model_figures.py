@@ -17,7 +17,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     BEFORE: {"label": "Unscaled", "color": "0.55"},
     AFTER: {"label": "Scaled", "color": _BLUE},
 }
-_MOST_BARS = 40
+_MOST_BARS = 100
 
 
 def positive_reliability(positive: Mapping[str, Any]) -> Figure:

@@ -32,7 +32,7 @@ def test_the_report_shows_each_mistakes_own_picture(run, photos, tmp_path, capsy
     assert run_command(capsys, "calibrate", run.path, f"--out={tmp_path / 'r.html'}")[0] == 0
     page = (tmp_path / "r.html").read_text()
     found = re.findall(
-        r'<figure><img alt="(test/(\w+)/\d+\.jpg): (\w+) taken[^"]*" src="[^,]*,([^"]*)"', page
+        r'<figure><img alt="(test/([\w ]+)/\d+\.jpg): ([\w ]+) taken[^"]*" src="[^,]*,([^"]*)"', page
     )
     assert len(found) == min(24, round(69 * (1 - run.results["accuracy"])))
     for name, folder, true, picture in found:
@@ -81,7 +81,7 @@ def test_predict_and_load_run_give_the_calibrators_decisions(run, photos, tmp_pa
 
 def test_a_calibrator_of_another_model_is_refused_or_warned_of(run, tmp_path):
     logits, labels = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 3
-    other_classes = mitjax.fit_calibrator(logits, labels, "none", classes=["0", "1", "x"])
+    other_classes = mitjax.fit_calibrator(logits, np.array(list("xyz"))[labels], "none", classes=list("xyz"))
     with pytest.raises(ValueError, match="is for the classes"):
         mitjax.load_run(run.path, calibrator=other_classes)
 

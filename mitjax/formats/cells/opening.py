@@ -75,10 +75,10 @@ def open_sheet(source: Source, is_heading: Callable[[str], bool], files: context
         return open_sheet(_read_npy(file), is_heading, files)
     if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _read_npz(file)
-    from mitjax.formats.cells import tables  # Only tables need its libraries.
+    from mitjax.formats.cells import arrow, tables  # Only tables need their libraries.
 
     with _noticing_damage():
-        return tables.read_parquet(file) if magic.startswith(b"PAR1") else tables.read_text(file, is_heading)
+        return arrow.read_parquet(file) if magic.startswith(b"PAR1") else tables.read_text(file, is_heading)
 
 
 def _read_npy(file: IO[bytes]) -> np.ndarray:

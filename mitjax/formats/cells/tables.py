@@ -1,7 +1,8 @@
-"""Text tables and Parquet. chardet finds the encoding, CleverCSV the separator, and Arrow parses."""
+"""Text tables. chardet finds the encoding, CleverCSV the separator, and Arrow parses."""
 
+import contextlib
 import csv
-import functools
+import dataclasses
 import io
 import itertools
 import os
@@ -17,166 +18,111 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet
 
-from mitjax.calibration import checks
 from mitjax.errors import UserError
-from mitjax.formats.cells.sheet import Column, Sheet, check_size, clean
+from mitjax.formats.cells.arrow import NUMBER, as_column
+from mitjax.formats.cells.sheet import Sheet, check_size, clean
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_NUMBER = r"(?i)^[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+−]?\d+)?|inf|infinity|nan) ?%?$"
 _NO_SEPARATOR = "\x1f"
-_BLOCK = 2**24
+_BLANK = r"^\s*$|^```"
 
 
-class TextColumn(Column):
-    """Its values are the cells as numbers, with NaN for a cell that is none."""
+@dataclasses.dataclass
+class _Body:
+    """The rows under the header, in UTF-8."""
 
-    def __init__(self, name: str, cells: pa.ChunkedArray) -> None:
-        super().__init__(name, self._parse)
-        self.cells, self._is_plain = cells, True
+    data: bytearray
+    separator: str
+    width: int
+    lines_above: int
 
-    def __len__(self) -> int:
-        return len(self.cells)
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Slow, and only for messages: Arrow does not say on which line a row stood."""
+        return _rows(io.TextIOWrapper(io.BytesIO(self.data), "utf-8"), self.separator, self.lines_above)
 
-    def take(self, rows: np.ndarray) -> Column:
-        return TextColumn(self.name, self.cells.take(rows))
-
-    @functools.cached_property
-    def categories(self) -> tuple[list[str], np.ndarray]:
-        distinct = pc.unique(self.cells)
-        return list(map(clean, distinct.to_pylist())), pc.index_in(self.cells, distinct).to_numpy()
-
-    def ids(self) -> np.ndarray:
-        cells = pc.utf8_trim_whitespace(self.cells)
-        if pc.any(pc.or_(pc.ends_with(cells, ".0"), pc.starts_with(cells, "'"))).as_py():
-            # The apostrophe is what keeps a spreadsheet from running a cell as a formula.
-            cells = pc.replace_substring_regex(cells, r"^(\d+)\.0$|^'([-+=@])", r"\1\2")
-        return cells.to_numpy().astype(np.dtypes.StringDType())
-
-    def check_numbers(self, line: Callable[[int], int], others: Sequence[Column]) -> None:
-        row = checks.first(np.isnan(self.values))
-        if row is not None and (cell := self.cells[row].as_py().strip()).lower() != "nan":
-            content = f"holds {cell[:40]!r}" if cell else "is empty"
-            raise UserError(
-                f"In the row on line {line(row)}, column {self.name!r} {content}. Give a plain number there, "
-                "without thousands separators, or remove the row."
-            )
-        if not self._is_plain and (comma := self._first_with(",")) is not None:
-            for other in (self, others[0]):
-                if isinstance(other, TextColumn) and (point := other._first_with(".")) is not None:
-                    raise UserError(
-                        f"Its numbers hold points (line {line(point)}) and commas (line {line(comma)}). "
-                        "Save them with one decimal mark and without thousands separators."
-                    )
-
-    def _first_with(self, mark: str) -> int | None:
-        return checks.first(pc.match_substring(self.cells, mark).to_numpy())
-
-    def _parse(self) -> np.ndarray:
-        try:
-            return self.cells.cast("float64").to_numpy()
-        except pa.ArrowInvalid:  # Spreadsheets have more ways to write a number than Arrow.
-            self._is_plain = False
-        text = pc.utf8_trim(pc.utf8_normalize(self.cells, "NFKC"), ' \t"')
-        text = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, "nan")
-        plain = pc.replace_substring(pc.replace_substring(pc.utf8_rtrim(text, " %"), ",", "."), "−", "-")
-        return plain.cast("float64").to_numpy() / np.where(pc.ends_with(text, "%"), 100, 1)
-
-
-def read_parquet(file: IO[bytes]) -> Sheet:
-    parquet = pa.parquet.ParquetFile(file)
-    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    values = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
-    check_size(parquet.metadata.num_rows, values - parquet.metadata.num_rows)
-    table = parquet.read()
-    return Sheet(list(filter(None, map(_typed, table.column_names, table.columns))), is_table=True)
-
-
-def _typed(name: str, cells: pa.ChunkedArray) -> Column | None:
-    """The column, unless it is of a type that holds neither scores nor classes."""
-    if pa.types.is_floating(cells.type):
-        return Column(name, cells.to_numpy)
-    if hasattr(cells.type, "value_field") and pa.types.is_primitive(cells.type.value_type):
-        if len(pc.unique(pc.list_value_length(cells))) == 1:
-            return Column(name, lambda: pc.list_flatten(cells).to_numpy().reshape(len(cells), -1))
-    elif not pa.types.is_nested(cells.type) and "binary" not in str(cells.type):
-        return TextColumn(name, cells.cast("string").fill_null(""))
-    return None
+    def line(self, row: int) -> int:
+        return max(number for number, _ in itertools.islice(self.rows(), row + 1))
 
 
 def read_text(file: IO[bytes], is_heading: Callable[[str], bool]) -> Sheet:
+    text = _decoded(file)
+    head = list(itertools.islice(text, 100))
+    separator = _separator([line for line in head if not _is_blank(line)], is_heading)
+    head = [_squeezed(line, separator) for line in head]
+    if not (numbered := list(_rows(head, separator))):
+        raise UserError("It is empty. Save the predictions again.")
+    header, start = _find_header([_trimmed(cells) for _, cells in numbered], is_heading)
+    rows, above = [cells for _, cells in numbered[start:]], numbered[start - 1][0] if start else 0
+    # Spreadsheets pad rows with empty cells, which are no columns.
+    width, filled = statistics.mode(map(len, rows)), max(len(_trimmed(cells)) for cells in rows)
+    if header and (filled > len(header) or width < len(header)):
+        width = len(header)
+
+    body, count = _Body(bytearray("".join(head[above:]).encode()), separator, width, above), len(rows)
+    while block := _squeezed(text.read(2**16) + text.readline(), separator).encode():
+        count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        check_size(count, count * (width - 1))
+        body.data += block
+    table = _parsed(body, [_is_plain_score(cells) for cells in zip(*rows[:5], strict=False)])
+    names = header or [str(number + 1) for number in range(filled)]
+    found = map(as_column, names, table.columns)
+    return Sheet(list(filter(None, found)), is_table=True, has_names=bool(header), line=body.line)
+
+
+def _decoded(file: IO[bytes]) -> IO[str]:
     check_size(0, 0, file.seek(0, os.SEEK_END))
     file.seek(0)
     encoding = chardet.detect(file.read(2**17), include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise UserError("It is neither text nor NumPy's format. Save the predictions as CSV, .npy or .npz.")
     file.seek(0)
-    text = io.TextIOWrapper(file, encoding, errors="backslashreplace")
-    head = list(itertools.islice(text, 100))
-    separator = _separator([line for line in head if not _is_blank(line)], is_heading)
-    head = [_squeezed(line, separator) for line in head]
-    if not (rows := list(_rows(head, separator))):
-        raise UserError("It is empty. Save the predictions again.")
-    header, start = _find_header([_trimmed(cells) for _, cells in rows], is_heading)
-    width = statistics.mode(len(cells) for _, cells in rows[start:])
-    if any(len(_trimmed(cells)) > len(header) > 0 for _, cells in rows[start:]) or width < len(header):
-        width = len(header)
+    return io.TextIOWrapper(file, encoding, errors="backslashreplace")
 
-    skipped = rows[start - 1][0] if start else 0
-    body, count = bytearray("".join(head[skipped:]).encode()), len(rows) - start
-    while block := text.read(_BLOCK) + text.readline():
-        count += block.count("\n")
-        check_size(count, count * (width - 1))
-        body += _squeezed(block, separator).encode()
 
-    def numbered_rows() -> Iterator[tuple[int, list[str]]]:
-        """Slow, and only for messages: Arrow does not say on which line a row stood."""
-        return _rows(io.TextIOWrapper(io.BytesIO(body), "utf-8"), separator, skipped)
-
-    def line(row: int) -> int:
-        return next(itertools.islice(numbered_rows(), row, None), rows[-1])[0]
-
+def _parsed(body: _Body, are_scores: list[bool]) -> pa.Table:
+    """Scores are parsed as numbers at once. If a cell is none, all stay text, so that it can be shown."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if any(are_scores):
+            return _read_csv(body, are_scores)
     try:
-        table = _parse_cells(body, separator, width)
+        table = _read_csv(body, [])
     except pa.ArrowInvalid as error:
-        number, cells = next((row for row in numbered_rows() if len(row[1]) != width), rows[-1])
+        if (ragged := next((row for row in body.rows() if len(row[1]) != body.width), None)) is None:
+            raise
         raise UserError(
-            f"The row on line {number} has {len(cells)} fields where the table has {width}. The file may be "
-            "truncated, or hold an unquoted separator. Correct that row."
+            f"The row on line {ragged[0]} has {len(ragged[1])} fields where the table has {body.width}. The "
+            "file may be truncated, or hold an unquoted separator. Correct that row."
         ) from error
-    if table[-1][-1].as_py().endswith("\n") and not body[-99:].rstrip().endswith(b'"'):
-        raise UserError(f"A quote near line {line(len(table) - 1)} is never closed. Correct that row.")
-    names = header or [str(n + 1) for n in range(max(len(_trimmed(cells)) for _, cells in rows[start:]))]
-    return Sheet(list(map(TextColumn, names, table.columns)), True, bool(header), line)
+    if not pc.any(pc.match_substring_regex(table[0], _BLANK)).as_py():
+        return table
+    joined = pc.binary_join_element_wise(*table.columns, "")
+    return table.filter(pc.invert(pc.match_substring_regex(joined, _BLANK)))
 
 
-def _parse_cells(body: bytearray, separator: str, width: int) -> pa.Table:
-    numbers = list(map(str, range(width)))
+def _read_csv(body: _Body, are_scores: list[bool]) -> pa.Table:
+    types = {str(index): "string" for index in range(body.width)}
+    types |= {name: "float64" for name, is_score in zip(types, are_scores, strict=False) if is_score}
     table = pa.csv.read_csv(
-        pa.BufferReader(body),
-        pa.csv.ReadOptions(column_names=numbers, block_size=_BLOCK, use_threads=False),
+        pa.BufferReader(body.data),
+        pa.csv.ReadOptions(column_names=list(types), block_size=2**22, use_threads=False),
         pa.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=True,
+            delimiter=body.separator,
+            newlines_in_values=b'"' in body.data,
             invalid_row_handler=lambda row: "skip" if _is_blank(row.text) else "error",
         ),
-        pa.csv.ConvertOptions(column_types=dict.fromkeys(numbers, "string"), check_utf8=False),
+        pa.csv.ConvertOptions(column_types=types, null_values=[], check_utf8=False),
     )
-    if pc.any(pc.match_substring_regex(table[0], r"^\s*$|^```")).as_py():
-        joined = pc.binary_join_element_wise(*table.columns, "")
-        table = table.filter(pc.invert(pc.match_substring_regex(joined, r"^\s*$|^```")))
+    # Arrow lets an open quote swallow the rest of the file.
+    if str(table[-1][-1].as_py()).endswith("\n") and not body.data[-99:].rstrip().endswith(b'"'):
+        raise UserError(f"A quote near line {body.line(len(table) - 1)} is never closed. Correct that row.")
     return table
 
 
 def _separator(lines: list[str], is_heading: Callable[[str], bool]) -> str:
     # Under the one heading `score`, a comma is a decimal mark.
-    if (
-        lines
-        and re.fullmatch(r"\w+\n", lines[0])
-        and is_heading(lines[0])
-        and all(map(_is_number, lines[1:]))
-    ):
+    has_one_heading = lines and re.fullmatch(r"\w+\n", lines[0]) and is_heading(lines[0])
+    if has_one_heading and all(map(_is_number, lines[1:])):
         return _NO_SEPARATOR
     # The later lines are free of titles. A space separates only numbers, for class names have spaces too.
     sample = [_squeezed(line, " ") for line in lines[len(lines) // 2 :][-10:]]
@@ -239,8 +185,12 @@ def _is_blank(text: str) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return re.match(_NUMBER, cell.strip()) is not None
+    return re.match(NUMBER, cell.strip()) is not None
 
 
 def _has_fraction(cells: list[str]) -> bool:
     return any(_is_number(cell) and not re.fullmatch(r"-?\d+(\.0)?", cell) for cell in cells)
+
+
+def _is_plain_score(cells: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-?\d+\.\d*[1-9]\d*(e[-+]?\d+)?", cell) for cell in cells)

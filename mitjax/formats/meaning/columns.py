@@ -94,7 +94,13 @@ def matrix(group: Group, part: str = "sample") -> np.ndarray:
     parts = [each[:, None] if each.ndim == 1 else each for each in parts]
     for each in parts:
         checks.check_shapes(each.shape, parts[0].shape[:1], min_columns=1)
-    return parts[0] if len(parts) == 1 else np.concatenate([each.T for each in parts]).T
+    if len(parts) == 1:
+        return parts[0]
+    dtype = np.result_type(*{each.dtype for each in parts})
+    found = np.empty((len(parts[0]), sum(each.shape[1] for each in parts)), dtype)
+    for start in range(0, len(found), 4096):  # Blocks that fit the cache are several times faster.
+        found[start : start + 4096] = np.concatenate([each[start : start + 4096].T for each in parts]).T
+    return found
 
 
 def agreement(one: Column, other: Column) -> float:

@@ -50,7 +50,7 @@ def as_fractions(scores: np.ndarray) -> np.ndarray:
 
 
 def in_range(scores: np.ndarray) -> np.ndarray:
-    return (scores.min(axis=1) >= -_RANGE_TOLERANCE) & (scores.max(axis=1) <= 1 + _RANGE_TOLERANCE)
+    return ((scores >= -_RANGE_TOLERANCE) & (scores <= 1 + _RANGE_TOLERANCE)).all(axis=1)
 
 
 def probability_rows(scores: np.ndarray) -> np.ndarray:
@@ -58,7 +58,9 @@ def probability_rows(scores: np.ndarray) -> np.ndarray:
     fits = in_range(scores)
     if scores.shape[1] == 1 or not fits.any():
         return fits
-    excess = scores.sum(axis=1, dtype=np.float64, where=fits[:, None]) - 1
+    excess = np.einsum("ij->i", scores, dtype=np.float64, casting="same_kind") - 1
+    if (np.abs(excess) <= _SUM_TOLERANCE).all():
+        return fits
     half_unit = _rounding_unit(scores[np.flatnonzero(fits)[:200]]) / 2
     # Any class can have been rounded down, but only those above 0 can have been rounded up.
     most_lost, most_gained = scores.shape[1] * half_unit, np.count_nonzero(scores, axis=1) * half_unit

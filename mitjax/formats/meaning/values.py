@@ -20,9 +20,9 @@ def scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
     for column in reading.scores:
         column.check_numbers(sheet.line or (lambda row: row + 1), reading.scores)
     scores = columns.matrix(reading.scores, "values")
-    checks.check_finite(
-        scores if scores.shape[1] > 1 else np.where(np.isinf(scores), 0, scores), sheet.locate
-    )
+    if not np.isfinite(scores).all():  # The logit of one class of two may be +inf.
+        checked = scores if scores.shape[1] > 1 else np.where(np.isinf(scores), 0, scores)
+        checks.check_finite(checked, sheet.locate)
     if reading.kind == PROBABILITIES:
         scores = kinds.as_fractions(scores)
         if (row := checks.first(~kinds.probability_rows(scores))) is not None:

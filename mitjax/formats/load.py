@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +55,12 @@ def load(
             warnings.append("The arrays without a prefix were left out. To fit on them, put `val_` in front.")
         if parts.keys() == {"val"}:
             warnings.append("There are only validation rows, so they are judged in place of test rows.")
-        # Each split is popped, so that its raw scores are freed before the next one is converted.
-        model = _labelled(parts.pop(_first(parts, "test", "", "val")), name, labels, hints, files)
+        model = _labelled(_pop_first(parts, "test", "", "val"), name, labels, hints, files)
         model.warnings[:0] = warnings
         if val is not None:
             name = str(val) if is_path(val) else name
             parts = _open(val, name, hints, files)
-            parts = {"val": parts[_first(parts, "val", "", "test")]}
+            parts = {"val": _pop_first(parts, "val", "", "test")}
         elif "val" not in parts or not len(parts["val"].columns[0]):
             if val_labels is not None:
                 raise UserError(
@@ -77,7 +76,7 @@ def load(
             "The validation rows repeat the test rows, so no temperature was fitted: it would flatter the "
             "model. Give validation rows that are not in the test set."
         )
-    assumed = model.assumed + fit.assumed * (val is not None or fit.kind != model.kind)
+    assumed = model.assumed + fit.assumed if val is not None or fit.kind != model.kind else model.assumed
     return dataclasses.replace(model, val=None if is_repeat else fit.test, assumed=assumed, warnings=warnings)
 
 
@@ -94,7 +93,7 @@ def load_scores(
     known = list(expected_class_names or names.numbers(expected_classes or 0))
     with contextlib.ExitStack() as files:
         parts = _open(source, name, hints, files)
-        sheet = parts[_first(parts, "test", "", "val")]
+        sheet = _pop_first(parts, "test", "", "val")
         with _naming(name):
             reading = decide(Question(sheet, hints, known, expected_kind, needs_label=False))
             if reading.prediction is not None:
@@ -104,7 +103,7 @@ def load_scores(
                     f"It holds {reading.kind}, {reading.reason}, where {expected_kind} are expected. Give "
                     f"the model's {expected_kind}."
                 )
-            scores, _, classes = _in_order(reading, sheet, known)
+            scores, _, classes = values.in_order(reading, sheet, known)
             ids = _ids(hints, len(scores), sheet)
     return Scores(scores, reading.kind, classes, ids, _assumed(name, reading))
 
@@ -118,49 +117,36 @@ def _labelled(
     like: ModelPredictions | None = None,
 ) -> ModelPredictions:
     """One split. Validation rows are read `like` the test rows, with the classes in the same order."""
-    split, known, label, label_sheet, place = "test", [], None, sheet, name
+    split, known, known_kind = "test", [], None
     if like is not None:
         if not isinstance(like.test, Predictions):
             raise UserError(f"Cannot fit on {name} for {like.name}.\n{_ONLY_TOP}")
-        split, known = "val", list(like.class_names or names.numbers(like.test.num_classes))
+        split, known_kind = "val", like.kind
+        known = list(like.class_names or names.numbers(like.test.num_classes))
+    label, label_sheet = None, sheet
     if labels is not None:
         label_name = str(labels) if is_path(labels) else "the labels"
         parts = _open(labels, label_name, hints, files, beside=sheet)
         with _naming(label_name):
-            label, label_sheet = rows.labels_for(sheet, parts[_first(parts, split, "", *parts)], hints)
-        place += f" with the labels in {labels}" * is_path(labels)
-    with _naming(place):
-        reading = decide(Question(sheet, hints, known, like.kind if like else None, label))
-        assert reading.label is not None
+            label, label_sheet = rows.labels_for(sheet, _pop_first(parts, split, "", *parts), hints)
+
+    with _naming(f"{name} with the labels in {labels!s}" if is_path(labels) else name):
+        reading = decide(Question(sheet, hints, known, known_kind, label))
+        warnings = list(reading.warnings)
         found: TopLabel
-        classes: Sequence[str] | None
         if reading.prediction is None:
-            scores, order, classes = _in_order(reading, sheet, known)
-            true = np.argsort(order)[values.labels_of(reading, reading.label, label_sheet.locate)]
+            scores, order, classes = values.in_order(reading, sheet, known)
+            true = np.argsort(order)[values.labels_of(reading, label_sheet.locate)]
             build = predictions.from_logits if reading.kind == LOGITS else predictions.from_probabilities
             found = build(scores, true, locate=sheet.locate)
-            warnings = [*reading.warnings, *_suspicions(found, scores, reading, split)]
+            warnings += _suspicions(found, scores, reading, split)
         elif like is None:
-            confidence, warnings = values.scores_of(reading, sheet)[:, 0], list(reading.warnings)
-            found, classes = values.top_label(
-                reading.label, reading.prediction, confidence, hints.classes, sheet.locate
-            )
+            found, classes = values.top_label(reading, sheet, hints.classes)
         else:
             raise UserError(_ONLY_TOP)
         ids = None if like else _ids(hints, len(found), sheet, label_sheet)
-    return ModelPredictions(
-        name, found, None, classes, reading.kind, [_assumed(name, reading)], warnings, ids
-    )
-
-
-def _in_order(
-    reading: Reading, sheet: Sheet, known: list[str]
-) -> tuple[np.ndarray, list[int], Sequence[str] | None]:
-    """The scores in the known classes' order, or else with a positive class second; that order; the names."""
-    classes = known or sorted(reading.classes, key=lambda text: text == reading.positive)
-    scores, order = values.scores_of(reading, sheet), values.order_for(reading.classes, classes)
-    scores = scores if order == sorted(order) else scores[:, order]
-    return scores, order, None if classes == names.numbers(len(classes)) else classes
+    assumed = [_assumed(name, reading)]
+    return ModelPredictions(name, found, None, classes, reading.kind, assumed, warnings, ids)
 
 
 def _suspicions(found: Predictions, scores: np.ndarray, reading: Reading, split: str) -> Iterator[str]:
@@ -191,7 +177,7 @@ def _ids(hints: Hints, num_rows: int, *sheets: Sheet) -> np.ndarray | None:
 
 
 def _assumed(name: str, reading: Reading) -> str:
-    return f"Read {name} as {reading}" + f", {reading.reason}" * bool(reading.reason) + "."
+    return f"Read {name} as {reading}, {reading.reason}." if reading.reason else f"Read {name} as {reading}."
 
 
 def _open(
@@ -212,8 +198,9 @@ def _open(
         return rows.splits(open_sheet(source, is_heading, files), hints)
 
 
-def _first(parts: Mapping[str, Sheet], *choices: str) -> str:
-    return next(split for split in choices if split in parts)
+def _pop_first(parts: dict[str, Sheet], *choices: str) -> Sheet:
+    """Takes the split out, so that its raw scores are freed before the next one is converted."""
+    return parts.pop(next(split for split in choices if split in parts))
 
 
 @contextlib.contextmanager

@@ -82,6 +82,11 @@ USUAL = {
     "pipeline, LABEL_n": ({"target": Y3, "label": [f"LABEL_{n}" for n in PRED3], "score": TOP3}, THREE),
     "pipeline, sentiment": (TEXT | {"gold": Y2, "label": MOODS[PRED2], "score": TOP2}, BINARY),
     "pipeline, every score": (each("LABEL_{}", P3) | {"label": Y3}, THREE),
+    "a label beside a prediction": ({"label": TREES[Y3], "prediction": TREES[PRED3], "score": TOP3}, THREE),
+    "a class called row": (
+        each("{}", P3, ["row", "id", "p"]) | {"y": np.array(["row", "id", "p"])[Y3]},
+        THREE,
+    ),
     "PyCaret 2": (FEATURES | {"bought": Y2, "Label": PRED2, "Score": TOP2}, BINARY),
     "PyCaret 2, raw": ({"kind": TREES[Y3], "Label": TREES[PRED3]} | each("Score_{}", P3, TREES), THREE),
     "PyCaret 1": (FEATURES | {"bought": Y2, "Label": PRED2, "Score": P}, BINARY),
@@ -137,6 +142,8 @@ AMBIGUOUS = {
     "plus and minus": ({"label": 2 * Y2 - 1, "score": P}, BINARY),
     "percent": ({"label": Y2, "score": 100 * P}, BINARY),
     "a confidence alone": ({"label": Y2, "confidence": P}, BINARY),
+    "an unnamed prediction": ({"target": Y2, "guess": PRED2, "certainty": TOP2}, BINARY),
+    "features and a confidence": (FEATURES | {"label": Y3, "pred": PRED3, "certainty": TOP3}, THREE),
     "an unnamed confidence": ({"label": Y3, "pred": PRED3, "certainty": TOP3}, THREE),
 }
 
@@ -153,6 +160,50 @@ def test_each_offered_line_of_flags_gives_its_reading_and_one_is_right(saved, fo
         assert f" as {reading}" in model.assumed[0]
         is_right.append(np.allclose(model.test.confidence, confidence) and all(model.test.correct == correct))
     assert any(is_right)
+
+
+@pytest.mark.parametrize("form", ["the positive column", "the top probability", "pipeline", "PyCaret 2"])
+@pytest.mark.parametrize("count", [5, 19, 20, 100_000])
+def test_few_and_many_rows_are_read_alike(saved, form, count):
+    (columns, (confidence, correct)), rows = USUAL[form], np.arange(count) % ROWS
+    assert_reads(load(saved(pd.DataFrame(columns).iloc[rows])), (confidence[rows], correct[rows]))
+
+
+def test_a_pipeline_without_a_mistake_is_still_a_pipeline(saved):
+    assert_reads(load(saved({"target": PRED2, "label": PRED2, "score": TOP2})), (TOP2, np.ones(ROWS, bool)))
+
+
+@pytest.mark.parametrize("others", [FEATURES, {"ratio": UNIFORM}, each("V{}", NOISE, "123")])
+def test_features_beside_predicted_labels_are_not_offered_as_scores(saved, others):
+    with pytest.raises(UserError, match="no scores under a known name"):
+        load(saved(others | {"y_true": Y2, "y_pred": PRED2}))
+
+
+def test_a_runs_ids_are_kept_and_pickled_ones_are_left_alone(tmp_path):
+    arrays = {"logits": LOGITS, "labels": Y3, "val_logits": NOISE[:50], "val_labels": Y3[:50]}
+    np.savez(path := tmp_path / "logits.npz", **arrays, test_ids=IDS)
+    model = load(path)
+    assert (model.ids.tolist(), len(model.val), model.warnings[:1]) == (IDS.tolist(), 50, [])
+    np.savez(path, **arrays, test_ids=IDS.astype(object))
+    assert load(path).ids is None
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npz"])
+@pytest.mark.parametrize(
+    "classes",
+    [TREES, "012", "312", "aAb", ["St.", "5%", "a (b)"], ["max", "score", "class_1"], ["-1", "a,b", "é"]],
+)
+def test_calibrated_outputs_are_read_again(saved, tmp_path, classes, suffix):
+    classes, sets, accepted = np.array(list(classes)), P3 > 0.2, TOP3 > 0.7
+    decisions = {"prediction": classes[PRED3]} | each("in_set_{}", sets * 1, classes) | {"accepted": accepted}
+    path = saved({"id": IDS} | each("prob_{}", P3, classes) | decisions)
+    if suffix == "npz":
+        path = tmp_path / "p.npz"
+        np.savez(path, id=IDS, probabilities=P3, sets=sets, accepted=accepted, class_names=classes)
+    model = load(path, saved({"id": IDS[SHUFFLE], "label": classes[Y3][SHUFFLE]}, "y.csv"))
+    assert_reads(model, THREE)
+    found = load_scores(path, expected_class_names=classes[::-1].tolist(), expected_kind="probabilities")
+    assert (found.scores, found.ids.tolist()) == (approx(P3[:, ::-1]), IDS.tolist())
 
 
 def test_a_pipelines_output_alone_is_not_judged_against_itself(saved):
@@ -193,6 +244,7 @@ def test_flags_name_columns_and_arrays(saved, columns, keywords, expected):
         ({"y_test": Y2, "y_pred": PRED2, "y_prob": P, "X_test": NOISE}, BINARY),
         ({"y_true": TREES[Y3], "y_pred_proba": P3, "classes_": TREES}, THREE),
         ({"y_true": Y3 * 10, "y_proba": P3, "classes": [0, 10, 20]}, THREE),
+        ({"logits": LOGITS, "labels": Y3, "model_id": "a"}, THREE),
         ({"logits": LOGITS, "probs": P3, "labels": Y3, "train_logits": NOISE, "train_labels": Y2}, THREE),
     ],
 )
@@ -227,6 +279,7 @@ def test_parquet_may_hold_each_rows_scores_as_a_list(saved):
             THREE,
         ),
         ({"name": IDS} | each("{}", P3, TREES), {"name": IDS, "tree": TREES[Y3]}, THREE),
+        ({"key": IDS, "label": P}, {"label": Y2, "key": IDS}, BINARY),
         ({"filename": IDS} | each("p{}", P3), {"image_id": IDS, "label": Y3}, THREE),
     ],
 )
@@ -280,6 +333,9 @@ def test_validation_classes_are_put_in_the_test_rows_order(saved):
         (each("V{}", P3, "123"), None, P3),
         ({"score": P, "label": MAIL[Y2]}, MAIL, P2),
         ({"prob_ham": 1 - P}, MAIL, P2),
+        ({"y_true": Y2, "y_pred": PRED2, "y_prob": P}, None, P2),
+        (each("{}", P2[:, ::-1], MAIL[::-1]), MAIL, P2),
+        (each("V{}", NOISE) | {"xgb": P}, MAIL, P2),
         ({"target": P}, None, P2),
     ],
 )
@@ -288,6 +344,16 @@ def test_unlabelled_scores_come_in_the_expected_order(saved, columns, classes, e
     found = load_scores(path, Hints(), expected_classes=expected.shape[1], expected_class_names=names)
     assert (found.scores, found.kind) == (approx(expected), "probabilities")
     assert (found.class_names, found.ids.tolist()) == (names, IDS.tolist())
+
+
+@pytest.mark.parametrize(("scores", "kind"), [(LOGITS, "logits"), (P3, "probabilities")])
+def test_unlabelled_arrays_keep_their_order_and_type(tmp_path, scores, kind):
+    np.save(path := tmp_path / "scores.npy", scores := scores.astype(np.float32))
+    for source in (scores, path, {kind: scores}, {f"test_{kind}": scores, f"val_{kind}": NOISE}):
+        found = load_scores(source, expected_class_names=list(TREES), expected_kind=kind)
+        assert (found.scores.dtype, found.class_names, found.ids) == (np.float32, list(TREES), None)
+        assert np.array_equal(found.scores, scores)
+    assert load_scores(scores[:1], expected_classes=3, expected_kind=kind).scores.shape == (1, 3)
 
 
 def test_a_label_column_without_a_header_is_no_score(saved):
@@ -300,6 +366,8 @@ def test_a_label_column_without_a_header_is_no_score(saved):
     ("columns", "message"),
     [
         (each("{}", LOGITS, ["ash", "elm", "yew"]), "Its classes are"),
+        (each("{}", LOGITS, TREES) | {"yew": NOISE[:, 0]}, "open whether these are classes: 'yew'"),
+        (each("logit_{}", LOGITS, TREES) | {"logit_yew": NOISE[:, 0]}, "4 classes where 3"),
         (each("logit_{}", LOGITS[:, :2]), "2 classes where 3"),
         (each("{}", P3, TREES), "holds probabilities"),
         ({"pred": TREES[PRED3], "confidence": TOP3}, "only the top label"),

@@ -67,6 +67,7 @@ SAME = {
     "columns from 1, labels from 0": table(named("logit_", LOGITS, start=1) | {"label": LABELS}),
     "savetxt": "# " + table(NUMBERED | {"label": [f"{label:.18e}" for label in LABELS]}, " "),
     "no header": headless(NUMBERED),
+    "spaces and decimal commas": table(NUMBERED, " ").replace(".", ","),
     "title": "Model 7, test set\nExported,2024\n\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n", 3),
     "typographic minus": CLEAN.replace("-", "−"),
@@ -126,6 +127,13 @@ def test_a_damaged_table_is_read_or_refused_but_never_crashes(read, start, end, 
     with contextlib.suppress(UserError):
         confidence = read(CLEAN[:start] + noise + CLEAN[start:end]).test.confidence
         assert ((confidence > 0) & (confidence <= 1)).all()
+
+
+def test_a_table_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr("mitjax.formats.cells.sheet.MAX_ROWS", 200)
+    assert len(read(CLEAN + "1,2,3,0\n" * 170).test) == 200
+    with pytest.raises(UserError, match="too large"):
+        read(CLEAN + "1,2,3,0\n" * 171)
 
 
 def test_numbered_columns_are_ordered_by_number(read):
@@ -220,7 +228,8 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(read, content, flag, 
         ("score,label\n0,9,1\n0,2,1\n", "line 2 has 3 fields"),
         ("name,label\nTom,1\n", "no scores under a known name"),
         ("confidence,label\n0.9,1\n", "no predicted label"),
-        (table({"score": [*PROBABILITIES[1:, 0], -3], "label": LABELS % 2}), "row 30 (line 31) are no prob"),
+        (table({"score": [*PROBABILITIES[1:, 0], -3], "label": LABELS % 2}), "row 30 (line 31) is -3"),
+        ("y_true,y_pred,y_prob\n-,-,-\n1,1,0.9\n1,0,0.2\n", "line 2, column 'y_prob' holds '-'"),
         (table(TOP) + "1,1,1.7\n", "row 31 (line 32) is 1.7"),
         (table(TOP) + "1,,0.7\n", "row 31 (line 32) are '1', ''"),
         (table(TOP | {"pred_label": NAMES[LABELS]}), "both as class indices"),

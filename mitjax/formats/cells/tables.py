@@ -127,7 +127,10 @@ def _separator(lines: list[str], is_heading: Callable[[str], bool]) -> str:
     # The later lines are free of titles. A space separates only numbers, for class names have spaces too.
     sample = [_squeezed(line, " ") for line in lines[len(lines) // 2 :][-10:]]
     has_spaced_numbers = all(any(map(_is_number, line.split())) for line in sample)
-    candidates = list("\t;|," + " " * has_spaced_numbers)
+    has_decimal_commas = all(" " in line for line in sample) and all(
+        _is_number(word) and word[-1] != "," for word in " ".join(sample).split() if "," in word
+    )
+    candidates = list("\t;|" + "," * (not has_decimal_commas) + " " * has_spaced_numbers)
     dialect = clevercsv.Detector().detect("".join(sample), candidates, method="consistency")
     return (dialect and dialect.delimiter) or _NO_SEPARATOR
 

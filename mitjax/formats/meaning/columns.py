@@ -50,9 +50,10 @@ def _is_plain_vector(column: Column) -> bool:
 
 def unindexed(sheet: Sheet) -> Group:
     """The columns, without those that only number the rows."""
-    columns = [column for column in sheet.columns if not (sheet.has_names and names.is_index(column.name))]
-    is_nameless = sheet.is_table and len(columns) > 1 and names.key(columns[0].name) not in names.LABELS
-    return columns[is_nameless and counts_rows(columns[0]) :]
+    indices = [column for column in sheet.columns if sheet.has_names and names.is_index(column.name)]
+    columns = [c for c in sheet.columns if c not in indices or (c.name and is_measured(c))]  # a class `row`
+    may_count = sheet.is_table and len(columns) > 1 and names.key(columns[0].name) not in names.LABELS
+    return columns[1:] if may_count and counts_rows(columns[0]) else columns
 
 
 def counts_rows(column: Column) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mitjax.calibration import checks
 from mitjax.errors import UserError
-from mitjax.formats.meaning import columns, kinds, names
+from mitjax.formats.meaning import columns, kinds, names, values
 from mitjax.formats.meaning.candidates import label_columns, score_groups
 from mitjax.formats.meaning.columns import Group
 from mitjax.formats.meaning.every_class import every_class
@@ -28,6 +28,8 @@ def decide(question: Question) -> Reading:
         raise UserError(_why_none(question))
     if len(readings) == 1 and not readings[0].doubts:
         return readings[0]
+    if all(reading.scores == readings[0].scores for reading in readings):
+        values.numbers_in(readings[0].scores, sheet)  # A faulty cell may be the cause, so it comes first.
     lines = list(dict.fromkeys(doubt for reading in readings for doubt in reading.doubts))[:3]
     lines.append("Names and values do not settle how to read it. If a reading is right, add its flags:")
     for reading in readings[:_MOST_SHOWN]:

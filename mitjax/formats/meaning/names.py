@@ -87,16 +87,30 @@ def parse(name: str, classes: Classes | None = None) -> Name:
         return Name("", number)
     if name in classes:
         return Name("", name)
-    cuts = [(bare[: cut.start()], bare[cut.end() :], cut[0]) for cut in _CUTS.finditer(bare[:80])]
-    parts = [(start, end[:-1] if mark.startswith(("(", "[")) else end) for start, end, mark in cuts]
-    # In `prob_y` or `prob_class_1`, a class may look like a part of the stem.
-    ways = [*(part for part in parts if part[1] in classes), (bare, ""), *parts[::-1]]
-    for stem, rest in [*ways, *(part[::-1] for part in parts)]:
-        found = _SCORE_WORDS.findall(key(stem)[:80])
-        if "".join(found) == key(stem) and (kinds := [_KINDS[word] for word in found if word in _KINDS]):
-            return Name(key(stem), rest, min(filter(None, kinds), default=""))
+    # A class that is known comes first, for in `prob_y` or `prob_class_1` it looks like a part of the stem.
+    halves, exact = _halves(bare), name.partition("_")[::2]
+    known = [(stem, rest) for stem, rest in (exact, *halves) if rest and rest in classes]
+    swapped = [(stem, rest) for rest, stem in halves]  # as in `cat_prob`
+    for stem, rest in [*known, (bare, ""), *reversed(halves), *swapped]:
+        if (kind := _kind_of(key(stem))) is not None:
+            return Name(key(stem), rest, kind)
     numbered = re.fullmatch(r"(\D+?)(\d{1,4})\W*", name)
     return Name(key(numbered[1]), str(int(numbered[2]))) if numbered else Name("", name)
+
+
+def _halves(name: str) -> list[tuple[str, str]]:
+    """Each way to cut a name in two: at punctuation, a bracket, a capital or a number."""
+    return [
+        (name[: cut.start()], name[cut.end() : -1 if cut[0].startswith(("(", "[")) else None])
+        for cut in _CUTS.finditer(name[:80])
+    ]
+
+
+def _kind_of(stem: str) -> str | None:
+    """As `Name.kind`, for a stem that is made of the words for scores and nothing else."""
+    found = _SCORE_WORDS.findall(stem[:80])
+    kinds = {_KINDS[word] for word in found if word in _KINDS} if "".join(found) == stem else set()
+    return next((kind for kind in (LOGITS, PROBABILITIES, "") if kind in kinds), None)
 
 
 def canonical(label: str) -> str:

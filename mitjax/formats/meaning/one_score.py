@@ -109,10 +109,11 @@ def _one_of_two(
     elif not (places := names.Classes(pair).indices([hints.positive])):
         raise unknown("class", hints.positive, [repr(text)[1:-1] for text in pair])
     lacks_prediction = name.is_top and not (places or hints.classes or question.known_kind)
-    doubt = "It has a confidence but no predicted label. Add a column `pred_label`." * lacks_prediction
+    doubt = "It has a confidence but no predicted label. Add a column `pred_label`."
     by_position = question.seen.keys() <= {"0", "1"} and not any(map(names.is_integer, pair))
     for place in places or ([1] if is_ordered and not lacks_prediction else [1, 0]):
-        yield replace(reading, positive=pair[place], classes=pair, by_position=by_position).doubted(doubt)
+        found = replace(reading, positive=pair[place], classes=pair, by_position=by_position)
+        yield found.doubted(doubt, when=lacks_prediction)
 
 
 def _places_by_name(rest: str, pair: list[str], is_ordered: bool) -> set[int]:
@@ -149,7 +150,7 @@ def _cut(score: Column, prediction: Column) -> str:
     (texts, rows), values = prediction.categories, kinds.as_fractions(columns.matrix([score], "values"))[:, 0]
     if len(commonest := np.argsort(-np.bincount(rows))[:2]) < 2:
         return ""
-    low, high = sorted(commonest, key=lambda index: np.median(values[rows == index]))
+    low, high = sorted(commonest, key=lambda index: np.median(np.nan_to_num(values[rows == index])))
     others, chosen = np.sort(values[rows == low]), np.sort(values[rows == high])
     below = sum(np.searchsorted(others, chosen, side).mean() for side in ("left", "right")) / 2
     # Confidences too may be higher for one class, so scores above a half must be cut cleanly.

@@ -15,8 +15,10 @@ from mitjax.text import shortlist
 
 def splits(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
     """The sheet's parts under `"test"`, `"val"` and, where the file does not say, `""`."""
-    if sheet.is_table:
-        return _split_rows(_with_one_label(sheet))
+    return _split_rows(_with_one_label(sheet)) if sheet.is_table else _split_arrays(sheet, hints)
+
+
+def _split_arrays(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
     listed = next((c for c in sheet.columns if names.key(c.name) in ("classnames", "classes")), None)
     parts: dict[str, list[Column]] = {}
     for column in (column for column in sheet.columns if column is not listed):
@@ -28,7 +30,8 @@ def splits(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
     scored = {s for s in parts if any(role in flagged or names.parse(role).is_plain for role in roles[s])}
     labelled = {split for split in parts if roles[split] & names.LABELS}
     # As in scikit-learn's `y_test, y_prob`, only some of a split's arrays may bear its name.
-    both = {"", main := "test" if "test" in parts else "val"}
+    main = "test" if "test" in parts else "val"
+    both = {"", main}
     if both <= parts.keys() and not (both <= scored or both <= labelled):
         parts[main] += parts.pop("")
         scored |= {main} if "" in scored else set()

@@ -15,23 +15,32 @@ from mitjax.formats.meaning.reading import Reading
 from mitjax.text import shortlist
 
 
-def scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
-    """A column for each of the reading's classes, or the one column of confidences."""
-    for column in reading.scores:
-        column.check_numbers(sheet.line or (lambda row: row + 1), reading.scores)
-    scores = columns.matrix(reading.scores, "values")
+def numbers_in(group: columns.Group, sheet: Sheet) -> np.ndarray:
+    for column in group:
+        column.check_numbers(sheet.line or (lambda row: row + 1), group)
+    scores = columns.matrix(group, "values")
     if not np.isfinite(scores).all():  # The logit of one class of two may be +inf.
         checked = scores if scores.shape[1] > 1 else np.where(np.isinf(scores), 0, scores)
         checks.check_finite(checked, sheet.locate)
+    return scores
+
+
+def _no_probabilities(scores: np.ndarray, place: str) -> str:
+    if len(scores) == 1:
+        return f"The score in {place} is {scores[0]:.6g}, which is no probability. Correct that row."
+    return (
+        f"The scores in {place} are no probabilities: they run from {scores.min():.6g} to "
+        f"{scores.max():.6g} and sum to {scores.sum():.6g}. Correct that row."
+    )
+
+
+def _scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
+    """A column for each of the reading's classes, or the one column of confidences."""
+    scores = numbers_in(reading.scores, sheet)
     if reading.kind == PROBABILITIES:
         scores = kinds.as_fractions(scores)
         if (row := checks.first(~kinds.probability_rows(scores))) is not None:
-            values = scores[row].astype(np.float64)
-            fault = f"they run from {values.min():.6g} to {values.max():.6g} and sum to {values.sum():.6g}"
-            fault = fault if values[1:].size else f"the one in {sheet.locate(row)} is {values[0]:.6g}"
-            raise UserError(
-                f"The scores in {sheet.locate(row)} are no probabilities: {fault}. Correct that row."
-            )
+            raise UserError(_no_probabilities(scores[row].astype(np.float64), sheet.locate(row)))
         scores = scores if scores.min() >= 0 and scores.max() <= 1 else scores.clip(0, 1)
     if reading.positive is None:
         return scores
@@ -41,9 +50,20 @@ def scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
     return np.column_stack(pair if reading.positive == reading.classes[1] else pair[::-1])
 
 
-def labels_of(reading: Reading, label: Column, locate: checks.Locate) -> np.ndarray:
+def in_order(
+    reading: Reading, sheet: Sheet, known: list[str]
+) -> tuple[np.ndarray, list[int], list[str] | None]:
+    """The scores in the known classes' order, or else with a positive class second; that order; the names."""
+    classes = known or sorted(reading.classes, key=lambda text: text == reading.positive)
+    scores, order = _scores_of(reading, sheet), _order_for(reading.classes, classes)
+    scores = scores if order == sorted(order) else scores[:, order]
+    return scores, order, None if classes == numbers(len(classes)) else classes
+
+
+def labels_of(reading: Reading, locate: checks.Locate) -> np.ndarray:
     """The index of each row's true class."""
-    (texts, rows), classes = label.categories, reading.classes
+    assert reading.label is not None
+    (texts, rows), classes = reading.label.categories, reading.classes
     found = list(map(Classes(reading.label_values).index, texts))
     if (row := checks.first(np.array([index is None for index in found])[rows])) is None:
         return np.array(found, np.int64)[rows]
@@ -51,12 +71,13 @@ def labels_of(reading: Reading, label: Column, locate: checks.Locate) -> np.ndar
     fault = f"{text[:60]!r}, which is no known class. The classes are {shortlist(classes)}"
     if (reading.by_position or classes == numbers(len(classes))) and is_integer(text):
         fault = f"{text}, out of range for {len(classes)} classes (0 to {len(classes) - 1})"
-        fault += ". The labels may be 1-based" * (int(text) == len(classes))
+        if int(text) == len(classes):
+            fault += ". The labels may be 1-based"
     remedy = "Correct it, or give the label of each column of scores, in order, with --classes"
     raise UserError(f"The label in {locate(row)} is {fault if text else 'missing'}. {remedy}.")
 
 
-def order_for(classes: Sequence[str], wanted: Sequence[str]) -> list[int]:
+def _order_for(classes: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """The columns that hold the wanted classes. Where either side only counts them, they keep their order."""
     if len(classes) != len(wanted):
         raise UserError(
@@ -74,13 +95,11 @@ def order_for(classes: Sequence[str], wanted: Sequence[str]) -> list[int]:
 
 
 def top_label(
-    true: Column,
-    predicted: Column,
-    confidence: np.ndarray,
-    listed: Sequence[str] | None,
-    locate: checks.Locate,
+    reading: Reading, sheet: Sheet, listed: Sequence[str] | None
 ) -> tuple[TopLabel, list[str] | None]:
     """The rows, and the classes' names unless they are numbers."""
+    true, predicted, confidence = reading.label, reading.prediction, _scores_of(reading, sheet)[:, 0]
+    assert true is not None and predicted is not None
     spell = _common_spelling(true, predicted, listed)
     spelled = [list(map(spell, column.categories[0])) for column in (true, predicted)]
     classes = sorted({*spelled[0], *spelled[1]})
@@ -99,8 +118,8 @@ def top_label(
     if (row := checks.first(is_faulty[labels] | is_faulty[choices])) is not None:
         cells = shortlist([classes[labels[row]], classes[choices[row]]])
         raise UserError(
-            f"The true and the predicted label in {locate(row)} are {cells}. Give both as class indices or "
-            "both as names, or list the classes in their order with --classes."
+            f"The true and the predicted label in {sheet.locate(row)} are {cells}. Give both as class indices "
+            "or both as names, or list the classes in their order with --classes."
         )
     correct, confidence = labels == choices, confidence.astype(np.float64)
     if are_numbers:

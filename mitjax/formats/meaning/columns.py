@@ -50,9 +50,10 @@ def _is_plain_vector(column: Column) -> bool:
 
 def unindexed(sheet: Sheet) -> Group:
     """The columns, without those that only number the rows."""
-    columns = [column for column in sheet.columns if not (sheet.has_names and names.is_index(column.name))]
-    is_nameless = sheet.is_table and len(columns) > 1 and names.key(columns[0].name) not in names.LABELS
-    return columns[is_nameless and counts_rows(columns[0]) :]
+    indices = [column for column in sheet.columns if sheet.has_names and names.is_index(column.name)]
+    columns = [c for c in sheet.columns if c not in indices or (c.name and is_measured(c))]  # a class `row`
+    may_count = sheet.is_table and len(columns) > 1 and names.key(columns[0].name) not in names.LABELS
+    return columns[1:] if may_count and counts_rows(columns[0]) else columns
 
 
 def counts_rows(column: Column) -> bool:
@@ -94,7 +95,13 @@ def matrix(group: Group, part: str = "sample") -> np.ndarray:
     parts = [each[:, None] if each.ndim == 1 else each for each in parts]
     for each in parts:
         checks.check_shapes(each.shape, parts[0].shape[:1], min_columns=1)
-    return parts[0] if len(parts) == 1 else np.concatenate([each.T for each in parts]).T
+    if len(parts) == 1:
+        return parts[0]
+    dtype = np.result_type(*{each.dtype for each in parts})
+    found = np.empty((len(parts[0]), sum(each.shape[1] for each in parts)), dtype)
+    for start in range(0, len(found), 4096):  # Blocks that fit the cache are several times faster.
+        found[start : start + 4096] = np.concatenate([each[start : start + 4096].T for each in parts]).T
+    return found
 
 
 def agreement(one: Column, other: Column) -> float:

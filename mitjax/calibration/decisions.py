@@ -6,11 +6,14 @@ import numpy as np
 
 from mitjax.calibration import abstention, ranking
 from mitjax.calibration.classes import shares
+from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import Predictions, Rows
 
 # Another calibrator is worth a mention if it lowers NLL by this share, and by this many standard errors.
 _CLEAR_SHARE, _CLEAR_ERRORS = 0.02, 2.0
+# A promise counts as broken if test rows this bad would come by chance less often than this.
+_UNLIKELY = 0.01
 
 
 def describe_policy(policy: Policy | None) -> dict[str, Any]:
@@ -36,17 +39,33 @@ def measure_policy(policy: Policy, test: Predictions, calibrated: Rows) -> dict[
         by_class = (np.bincount(test.labels, weights, test.num_classes) for weights in (is_covered, None))
         figures["sets"] |= {
             "coverage": float(is_covered.mean()),
+            "holds": _coverage_holds(policy.set_rule, policy.n_fit, is_covered, test.labels),
             "mean_size": float(sizes.mean()),
             "size_counts": np.bincount(sizes, minlength=2).tolist(),
             "class_coverage": shares(*by_class),
         }
     if policy.accept_rule:
+        from scipy.stats import binom  # Slow to import.
+
         is_accepted = policy.accept_rule.accepts(calibrated.confidence)
+        wrong = np.sum(is_accepted & ~calibrated.correct)
         figures["abstention"] |= {
             "accepted": float(is_accepted.mean()),
-            "error": float(np.mean(~calibrated.correct[is_accepted])) if is_accepted.any() else None,
+            "error": float(wrong / is_accepted.sum()) if is_accepted.any() else None,
+            "holds": bool(binom.sf(wrong - 1, is_accepted.sum(), policy.accept_rule.max_error) > _UNLIKELY),
         }
     return figures
+
+
+def _coverage_holds(rule: SetRule, n_fit: int, is_covered: np.ndarray, labels: np.ndarray) -> bool:
+    """The covered count is beta-binomial, since the threshold too came from a sample, of `n_fit` rows."""
+    from scipy.stats import betabinom
+
+    groups = np.unique(labels, return_inverse=True)[1] if rule.per_class else np.zeros_like(labels)
+    rows, covered = np.bincount(groups), np.bincount(groups, is_covered)
+    behind = n_fit * rows / len(labels) + 1
+    chances = betabinom.cdf(covered, rows, behind * rule.coverage, behind * (1 - rule.coverage))
+    return bool(chances.min() > _UNLIKELY / len(rows))
 
 
 def describe_ranking(ranked: ranking.Ranking) -> list[dict[str, Any]]:

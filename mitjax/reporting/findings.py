@@ -12,6 +12,9 @@ Cells = list[list[str]]
 
 # A class is singled out if its ECE is this many times what chance gives.
 _CLEARLY_OFF = 3
+_BROKEN = (
+    " They miss the promise by more than chance, so the test rows are probably unlike the validation rows."
+)
 
 
 def show(value: float | None, unit: Unit, sign: str = "") -> str:
@@ -154,7 +157,7 @@ def about_sets(summary: Summary) -> str:
     return (
         f"{sentence} On the test rows they do in {percent(sets['coverage'])}, with {sets['mean_size']:.2f} "
         f"classes on average. {single} of the sets hold one class, and {empty} are empty."
-    )
+    ) + _BROKEN * (not sets["holds"])
 
 
 def about_abstention(summary: Summary) -> str:
@@ -170,6 +173,7 @@ def about_abstention(summary: Summary) -> str:
     if "accepted" in rule:
         errors = "" if rule["error"] is None else f", and {percent(rule['error'])} of those are wrong"
         sentence += f" It accepts {percent(rule['accepted'])} of the test rows{errors}."
+        sentence += _BROKEN * (not rule["holds"])
     return sentence
 
 

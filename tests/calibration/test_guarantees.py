@@ -6,6 +6,7 @@ from pytest import approx
 from scipy.special import softmax
 from scipy.stats import binom
 
+from mitjax import calibration_report
 from mitjax.calibration import abstention, conformal
 from mitjax.calibration.policy import Request, fit_policy
 from mitjax.calibration.predictions import Rows, from_logits
@@ -102,3 +103,13 @@ def test_without_a_threshold_the_warning_says_what_would_give_one():
 def test_impossible_requests_are_refused(request_, message):
     with pytest.raises(UserError, match=message):
         Request(**request_)
+
+
+@pytest.mark.parametrize(("test_signal", "holds"), [(2.0, True), (1.4, False)])
+@pytest.mark.parametrize("per_class", [False, True])
+def test_harder_test_rows_are_reported_to_break_the_promises(test_signal, holds, per_class):
+    test, labels = simulate(2000, seed=1, signal=test_signal, sharpness=2 / test_signal)
+    val, val_labels = simulate(2001, seed=2)
+    asked = {"coverage": 0.9, "per_class": per_class, "max_error": 0.1}
+    summary = calibration_report(test, labels, val=val, val_labels=val_labels, calibrator="none", **asked)
+    assert summary["sets"]["holds"] == summary["abstention"]["holds"] == holds

@@ -50,7 +50,8 @@ def as_fractions(scores: np.ndarray) -> np.ndarray:
 
 
 def in_range(scores: np.ndarray) -> np.ndarray:
-    return ((scores >= -_RANGE_TOLERANCE) & (scores <= 1 + _RANGE_TOLERANCE)).all(axis=1)
+    fits = (scores >= -_RANGE_TOLERANCE) & (scores <= 1 + _RANGE_TOLERANCE)
+    return np.asarray(fits.all(axis=1))
 
 
 def probability_rows(scores: np.ndarray) -> np.ndarray:

@@ -8,9 +8,9 @@ import numpy as np
 from mitjax.calibration import checks
 from mitjax.calibration.intervals import MIN_ROWS, judge_all
 from mitjax.calibration.metrics import compared_metrics
+from mitjax.calibration.policy import fit_warnings
 from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.calibration.resampling import Estimate, resample
-from mitjax.calibration.policy import fit_warnings
 from mitjax.calibration.summary import masked_label_warnings
 from mitjax.errors import UserError
 
@@ -92,11 +92,13 @@ def _check_same_rows(first: ModelPredictions, second: ModelPredictions) -> None:
             f"The test labels differ: {first.name} has {len(first.test):,} rows and {second.name} has "
             f"{len(second.test):,}. {remedy}"
         )
-    if first.ids is not None and second.ids is not None and set(first.ids) & set(second.ids):
-        if (row := checks.first(first.ids != second.ids)) is not None:
+    if first.ids is not None and second.ids is not None:
+        row = checks.first(first.ids != second.ids)
+        if row is not None and set(first.ids) & set(second.ids):
             raise UserError(
-                f"The ids of {first.name} and {second.name} cannot be joined: in {checks.array_row(row)} they "
-                f"are {first.ids[row][:60]!r} and {second.ids[row][:60]!r}. Give the same examples, each once."
+                f"The ids of {first.name} and {second.name} cannot be joined: in {checks.array_row(row)} "
+                f"they are {first.ids[row][:60]!r} and {second.ids[row][:60]!r}. Give the same examples, "
+                "each once."
             )
     labels = [first.test.labels, second.test.labels]
     # Two tables may list the same classes in different orders, or in another letter case.

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.formats import calibrator_file
 from mitjax.formats.calibrator_file import Inputs
+from mitjax.formats.cells.opening import is_frame
 from mitjax.formats.load import Hints, Scores, Source, is_path, load_scores
 from mitjax.text import shortlist
 
@@ -133,8 +134,8 @@ class FittedCalibrator:
 
 
 def _may_be_a_few_logits(scores: Source) -> bool:
-    """A server's small batch of logits can resemble probabilities by chance, and must not be refused for it."""
-    if is_path(scores) or hasattr(scores, "keys"):
+    """A server's small batch of logits can resemble probabilities by chance, and must not be refused."""
+    if is_path(scores) or is_frame(scores) or isinstance(scores, Mapping):
         return False
     values = checks.as_array(scores, "scores")  # type: ignore[arg-type]
     if values.dtype.kind not in "iuf" or not values.ndim or not 0 < len(values) <= _FEW_ROWS:

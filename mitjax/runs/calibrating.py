@@ -4,12 +4,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mitjax.calibration import checks, decisions, ranking
 from mitjax.calibration.metrics import AFTER
 from mitjax.calibration.policy import Request, fit_policy, too_few_rows
 from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
 from mitjax.calibration.summary import assess, check_splits
 from mitjax.errors import UserError
+from mitjax.formats.cells.opening import is_frame, is_path
 from mitjax.formats.fitted import FittedCalibrator, fitted_on
 from mitjax.formats.load import Hints, Source
 from mitjax.runs.folder import RunFolder, results_fingerprint
@@ -53,6 +56,8 @@ def calibration_report(
     checks.check_num_bins(num_bins)
     request = Request(calibrator, coverage, per_class, max_error)
     hints = Hints(kind, classes, label_column, score_columns, prediction_column, positive, id_column)
+    if hints == Hints(kind, classes):
+        predictions, val = _by_position(predictions, labels), _by_position(val, val_labels)
     return calibrate(load_model(predictions, labels, val, val_labels, hints), request, num_bins).summary
 
 
@@ -123,6 +128,12 @@ def calibrate(
         "warnings": model.warnings + summary["warnings"],
     }
     return Calibration(model, summary, stages, calibrator, run)
+
+
+def _by_position(scores: Any, labels: Source | None) -> Any:
+    """Beside an array of labels, a data frame is an array of scores, whatever its columns are called."""
+    is_array = is_frame(scores) and labels is not None and not is_path(labels)
+    return np.asarray(scores) if is_array and np.asarray(scores).dtype.kind == "f" else scores
 
 
 def _rows_to_fit(model: ModelPredictions) -> Predictions:

@@ -187,6 +187,19 @@ def test_format_1_as_written_by_hand_is_applied_without_jax():
         "bias": [0, np.log(3)],
     }
     Path("c.json").write_text(json.dumps(content), encoding="utf-8-sig")
-    code = "import mitjax, sys; print(mitjax.load_calibrator('c.json')([[2.5, 2.5]])[0, 1], 'jax' in sys.modules)"
+    code = "import mitjax, sys; p = mitjax.load_calibrator('c.json')([[2.5, 2.5]])"
+    code += "; print(p[0, 1], 'jax' in sys.modules)"
     probability, has_jax = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert (float(probability), has_jax) == (approx(0.75), "False")
+
+
+def test_a_data_frames_columns_are_matched_by_name():
+    calibrator = mitjax.fit_calibrator(table(VAL), pd.Series(NAMES[VAL_LABELS]), "vector")
+    frame = table(LOGITS)
+    assert calibrator.class_names == list(NAMES)
+    assert calibrator(frame[frame.columns[::-1]]) == approx(calibrator(frame.to_numpy()))
+
+
+def test_beside_labels_a_data_frame_is_still_an_array_of_scores():
+    frame = pd.DataFrame(LOGITS, columns=["label", "index", "prediction"])
+    assert mitjax.calibration_report(frame, LABELS)["nll"] == approx(plain_nll(LOGITS, LABELS))

@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,12 +15,11 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.special import softmax
 
-from mitjax import calibrate
+from mitjax import calibrate, calibration_report, compare_models
 from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_hint_options, hint_keywords
 from mitjax.errors import UserError
 from mitjax.formats.load import Hints, load, load_scores
-from mitjax.runs.judging import calibration_report, compare_models
 from tests.calibration.helpers import simulate
 
 ROWS = 120
@@ -320,7 +320,10 @@ def test_validation_classes_are_put_in_the_test_rows_order(saved):
     table = saved(each("{}", LOGITS[:, ::-1], TREES[::-1]) | {"label": TREES[Y3]}, "val.csv")
     for val in (table, {"logits": LOGITS[:, ::-1], "labels": 2 - Y3, "class_names": TREES[::-1]}):
         found = load(test, val=val).val
-        assert (found.probabilities(1), found.labels.tolist()) == (approx(P3, abs=1e-6), Y3.tolist())
+        assert (found.calibrated_probabilities(jax.nn.log_softmax), found.labels.tolist()) == (
+            approx(P3, abs=1e-6),
+            Y3.tolist(),
+        )
     with pytest.raises(UserError, match="Its classes are"):
         load(test, val={"logits": LOGITS, "labels": Y3, "class_names": ["ash", "elm", "yew"]})
 

@@ -1,4 +1,4 @@
-"""Columns that Arrow holds: the cells of a text table, and Parquet."""
+"""Columns that Arrow holds: the cells of a text table, Parquet and data frames."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -76,7 +76,11 @@ def read_parquet(file: IO[bytes]) -> Sheet:
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     values = sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
     check_size(parquet.metadata.num_rows, values - parquet.metadata.num_rows)
-    table = parquet.read()
+    return read_frame(parquet.read())
+
+
+def read_frame(frame: object) -> Sheet:
+    table = pa.table(frame)
     return Sheet(list(filter(None, map(as_column, table.column_names, table.columns))), is_table=True)
 
 

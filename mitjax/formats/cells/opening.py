@@ -36,6 +36,7 @@ _REFUSED = {
     (b"{", b"[[", b"[{"): "It is JSON. Save the predictions as CSV or .npz.",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(dp0", b"(lp0", b"cnumpy", b"}q", b"]q"): _PICKLE,
 }
+_DAMAGED = "It is truncated or damaged ({}). Save or copy it again."
 _DAMAGE = (ValueError, EOFError, TypeError, SyntaxError, RuntimeError, tokenize.TokenError, zlib.error)
 
 
@@ -45,6 +46,11 @@ class Pickled(UserError):
 
 def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
+
+
+def is_frame(source: object) -> bool:
+    """A data frame whose columns have names. One with numbered columns is an array."""
+    return any(isinstance(name, str) for name in getattr(source, "columns", ()))
 
 
 def as_path(source: Source) -> pathlib.Path | epath.Path:
@@ -61,6 +67,11 @@ def open_sheet(source: Source, is_heading: Callable[[str], bool], files: context
     source = source._asdict() if hasattr(source, "_asdict") else source  # as Trainer.predict returns
     if isinstance(source, Mapping):
         return Sheet([Column(str(name), functools.partial(_plain, each)) for name, each in source.items()])
+    if is_frame(source):
+        from mitjax.formats.cells import arrow
+
+        with _noticing_damage("Its columns cannot be read ({}). Give each one name and one type."):
+            return arrow.read_frame(source)
     if not is_path(source):
         return Sheet([Column("", lambda: _plain(source))], has_names=False)
     file = files.enter_context(cast(IO[bytes], as_path(source).open("rb")))
@@ -116,10 +127,10 @@ def _plain(values: Any) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _noticing_damage() -> Iterator[None]:
+def _noticing_damage(message: str = _DAMAGED) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except (*_DAMAGE, zipfile.BadZipFile) as error:
-        raise UserError(f"It is truncated or damaged ({str(error)[:200]}). Save or copy it again.") from error
+        raise UserError(message.format(str(error)[:200])) from error

@@ -118,8 +118,8 @@ def top_label(
     if (row := checks.first(is_faulty[labels] | is_faulty[choices])) is not None:
         cells = shortlist([classes[labels[row]], classes[choices[row]]])
         raise UserError(
-            f"The true and the predicted label in {sheet.locate(row)} are {cells}. Give both as class indices "
-            "or both as names, or list the classes in their order with --classes."
+            f"The true and the predicted label in {sheet.locate(row)} are {cells}. Give both as class "
+            "indices or both as names, or list the classes in their order with --classes."
         )
     correct, confidence = labels == choices, confidence.astype(np.float64)
     if are_numbers:

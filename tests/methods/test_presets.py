@@ -10,6 +10,7 @@ from mitjax.config.loading import load_config
 from mitjax.errors import UserError
 from mitjax.methods.interface import Pairs, Setting
 from mitjax.methods.presets import PRESETS
+from mitjax.runs.checking import checked
 
 RNG = np.random.default_rng(1)
 A, B = RNG.normal(size=(2, 4, 3)).astype(np.float32)
@@ -83,7 +84,7 @@ def test_loss(name):
     ],
 )
 def test_defaults(name, alpha, margin):
-    method = load_config(f"configs/cifar10.py:{name}").method
+    method = checked(load_config(f"configs/cifar10.py:{name}")).method
     assert (method.name, method.alpha, method.margin) == (name, alpha, margin)
 
 

@@ -74,12 +74,16 @@ def test_the_authors_steps(case, path, monkeypatch):
         step.make_update(skeleton, optimizer, method, stack=path == "cpu"), donate_state=True
     )
 
+    compiled = None
     for expected in case["steps"]:
         partner = expected.get("partner", labels)
         pairs = jax.tree.map(devices.share, Pairs(images, images[partner], targets, targets[partner]))
         lambdas = devices.replicate(np.float64(expected.get("lambdas", expected.get("lambda", 0))))
-        before = state
-        state, loss = devices.fetch(update(devices.replicate(state), pairs, lambdas))
+        before, arguments = state, (devices.replicate(state), devices.put(pairs), lambdas)
+        # XLA's float64 convolution is a plain loop, which is too slow without the optimiser.
+        options = {"xla_backend_optimization_level": 3 * (path == "accelerator")}
+        compiled = compiled or update.lower(*arguments).compile(options)
+        state, loss = devices.fetch(compiled(*arguments))
         assert loss == pytest.approx(expected["loss"], rel=1e-6)
         for name, norm in expected["gradient_norms"].items():
             old, new = (named(optax.tree.get(s.optimizer, "trace"), name) for s in (before, state))

@@ -12,6 +12,9 @@ Cells = list[list[str]]
 
 # A class is singled out if its ECE is this many times what chance gives.
 _CLEARLY_OFF = 3
+_BROKEN = (
+    " They miss the promise by more than chance, so the test rows are probably unlike the validation rows."
+)
 
 
 def show(value: float | None, unit: Unit, sign: str = "") -> str:
@@ -133,12 +136,13 @@ def about_the_calibrator(summary: Summary) -> str:
         return ""
     if last_stage(summary) == BEFORE:
         return (
-            f"`{method}` was fitted on {summary['n_fit']:,} of these rows. There are no others to test it "
-            "on, so the figures are unscaled."
+            f"The calibrator {method!r} was fitted on {summary['n_fit']:,} of these rows. There are no "
+            "others to test it on, so the figures are unscaled."
         )
     rest = " The others set the thresholds." * (summary["n_fit"] < summary["n_val"])
     return (
-        f"The scaled figures are those of `{method}`, fitted on {summary['n_fit']:,} validation rows.{rest}"
+        f"The scaled figures are those of the calibrator {method!r}, fitted on {summary['n_fit']:,} "
+        f"validation rows.{rest}"
     )
 
 
@@ -153,7 +157,7 @@ def about_sets(summary: Summary) -> str:
     return (
         f"{sentence} On the test rows they do in {percent(sets['coverage'])}, with {sets['mean_size']:.2f} "
         f"classes on average. {single} of the sets hold one class, and {empty} are empty."
-    )
+    ) + _BROKEN * (not sets["holds"])
 
 
 def about_abstention(summary: Summary) -> str:
@@ -169,6 +173,7 @@ def about_abstention(summary: Summary) -> str:
     if "accepted" in rule:
         errors = "" if rule["error"] is None else f", and {percent(rule['error'])} of those are wrong"
         sentence += f" It accepts {percent(rule['accepted'])} of the test rows{errors}."
+        sentence += _BROKEN * (not rule["holds"])
     return sentence
 
 

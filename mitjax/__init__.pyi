@@ -1,5 +1,6 @@
 from .calibration.ece import expected_calibration_error as expected_calibration_error
 from .calibration.temperature import fit_temperature as fit_temperature
+from .commands.evaluate import evaluate as evaluate
 from .config.defaults import default_config as default_config
 from .config.loading import load_config as load_config
 from .formats.fitted import load_calibrator as load_calibrator

@@ -55,7 +55,7 @@ def assess(
     num_bins: int,
     class_names: Sequence[str] | None = None,
 ) -> Assessment:
-    """`policy` is what was fitted on `val`."""
+    """`policy` was fitted on `val`, or on other rows than the test rows."""
     checks.check_num_bins(num_bins)
     check_splits(test, val)
     stages = {BEFORE: test.rows(num_bins)}
@@ -71,9 +71,9 @@ def assess(
     floor = unscaled_floor = bins.noise_floor(test.confidence, num_bins)
     about_predictions, about_the_figures, by_class = list(policy.warnings if policy else ()), [], []
     if isinstance(test, Predictions):
-        if val is not None and policy is not None:
+        if policy is not None:
             stages[AFTER] = test.calibrated_rows(policy.log_probabilities, num_bins)
-            summary |= measure_all(stages[AFTER], AFTER) | {"temperature": _temperature(val, policy)}
+            summary |= measure_all(stages[AFTER], AFTER) | {"temperature": val and _temperature(val, policy)}
             floor = bins.noise_floor(stages[AFTER].confidence, num_bins)
         summary |= papers_figures(test, val, summary["temperature"], num_bins)
         by_class = classes.class_figures(test, val, stages, classes.names_of(class_names, test.num_classes))

@@ -16,6 +16,7 @@ _COMMANDS = {
     "apply": "apply a saved calibrator to new scores",
     "compare": "tell whether one model really beats another",
     "predict": "label images with a trained run, with calibrated confidence",
+    "evaluate": "score runs on other, corrupted or unknown images, alone or as an ensemble",
     "export": "write a trained run as ONNX or safetensors, to serve it without mitjax",
     "plan": "compile a training step for a TPU slice, and tell whether it fits",
     "sweep": "train a grid of methods, backbones and seeds",

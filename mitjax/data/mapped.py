@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from mitjax.errors import RunError
 
 _MAX_RESIDENT_BYTES = 256 << 20
 _CHUNK_BYTES = 8 << 20
+_SPOOLED_AT_ONCE = 256
 _ALIGNMENT = 64  # XLA then takes the array without another copy.
 
 
@@ -33,6 +34,15 @@ def chunks(pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     """Those rows, a few megabytes at a time."""
     count = max(1, _CHUNK_BYTES // pixels[0].nbytes)
     return (take(pixels, rows[start : start + count]) for start in range(0, len(rows), count))
+
+
+def spool(read: Callable[[np.ndarray], np.ndarray], count: int, path: Path) -> np.ndarray:
+    """Writes the images that `read` gives by position to a new file, and maps that."""
+    # Plain writes: on a full disk, writing through a memory map kills the process.
+    with path.open("wb") as file:
+        for positions in np.array_split(np.arange(count), -(-count // _SPOOLED_AT_ONCE)):
+            file.write((pixels := read(positions)).tobytes())
+    return np.memmap(path, pixels.dtype, "r", shape=(count, *pixels.shape[1:]))
 
 
 def _read(pixels: np.memmap, rows: np.ndarray, path: Path) -> np.ndarray:

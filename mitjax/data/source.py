@@ -3,11 +3,19 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from mitjax.data.decoding import NEWEST, NEWEST_VERSION, Decoding
+
+
+class Images(Protocol):
+    """Anything that gives pixels from 0 to 255 by position, such as a `Split`. It needs no labels."""
+
+    def __len__(self) -> int: ...
+
+    def images(self, positions: np.ndarray) -> np.ndarray: ...
 
 
 class Examples(NamedTuple):

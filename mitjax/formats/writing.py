@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +13,9 @@ from mitjax.formats.fitted import Decisions
 
 PROBABILITY_SUFFIXES = (".npz", ".npy", ".csv")
 DECISION_SUFFIXES = (".npz", ".csv")
+
+# Logits, labels and ids.
+Rows = tuple[np.ndarray, np.ndarray | None, Sequence[str] | None]
 
 
 def save_probabilities(
@@ -60,6 +63,15 @@ def save_decisions(
             _write_npz(file, names, ids, **decisions._asdict())
         else:
             _write_csv(file, head, rows(), ids)
+
+
+def save_logits(path: Path, classes: Sequence[str], splits: Mapping[str, Rows]) -> None:
+    """As a run's logits.npz holds them."""
+    arrays: dict[str, Any] = {"class_names": np.array(classes, str)}
+    for split, (logits, labels, ids) in splits.items():
+        arrays |= {f"{split}_logits": logits, f"{split}_labels": labels, f"{split}_ids": ids}
+    with atomically(path) as partial, partial.open("wb") as file:
+        np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
 
 
 def as_cell(text: str) -> str:

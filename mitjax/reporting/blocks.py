@@ -1,8 +1,9 @@
 """The parts of a report. Every string is plain text, which each format escapes in its own way."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from mitjax.reporting.grouping import Section
+if TYPE_CHECKING:  # It is slow to import, and one model's report does without it.
+    from mitjax.reporting.grouping import Section
 
 
 class Heading(NamedTuple):
@@ -28,7 +29,7 @@ class Table(NamedTuple):
 class Plots(NamedTuple):
     """Drawn only by the formats that show it."""
 
-    section: Section
+    section: "Section"
     backbone: str
 
 

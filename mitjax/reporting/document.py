@@ -1,11 +1,12 @@
 """The report on a folder of runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mitjax.calibration.metrics import Metric, Unit, compared_metrics
 from mitjax.reporting import paper
 from mitjax.reporting.blocks import Block, Heading, Items, Paragraph, Plots, Table
+from mitjax.reporting.evaluations import shown_metrics
 from mitjax.reporting.grouping import Section, Seeds, show
 from mitjax.reporting.runs import Note, tabulated_metrics
 
@@ -32,6 +33,8 @@ def compose(sections: Sequence[Section], notes: Sequence[Note], baseline: str) -
             yield Heading(3, f"Verdicts against {baseline}, {backbone}")
             yield from _verdicts(section, backbone, baseline)
             yield Plots(section, backbone)
+            for name, methods in section.evaluations(backbone).items():
+                yield from (Heading(3, f"Evaluated on {name}, {backbone}"), _evaluation_table(methods))
     if notes:
         yield Heading(2, "Runs that are unfinished or not fully counted")
         yield Items([f"{note.run}: {note.status}. {note.text}" for note in notes])
@@ -90,7 +93,8 @@ def _mean_and_spread(seeds: Seeds, key: str, unit: Unit, rank: int | None) -> st
     if (mean := seeds.mean(key)) is None:
         return ""
     spread = seeds.spread(key)
-    return f"{_figure(mean, unit)}{'' if spread is None else f' ± {_figure(spread, unit)}'} ({rank})"
+    shown = f"{_figure(mean, unit)}{'' if spread is None else f' ± {_figure(spread, unit)}'}"
+    return shown if rank is None else f"{shown} ({rank})"
 
 
 def _figure(value: float, unit: Unit, sign: str = "") -> str:
@@ -114,6 +118,13 @@ def _cost_table(section: Section, backbone: str, baseline: str) -> Table:
             ]
         )
     return _without_empty(list(zip(*rows, strict=True)))
+
+
+def _evaluation_table(methods: Mapping[str, Seeds]) -> Table:
+    columns = [["Method", *methods], ["Seeds", *(str(len(seeds.runs)) for seeds in methods.values())]]
+    for key, metric in shown_metrics().items():
+        columns.append([metric.title, *(_mean_and_spread(seeds, key, metric.unit, None) for seeds in methods.values())])
+    return _without_empty(columns)
 
 
 def devices(seeds: Seeds) -> str:

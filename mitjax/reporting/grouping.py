@@ -59,6 +59,20 @@ class Section:
     def column(self, backbone: str) -> dict[str, Seeds]:
         return {m: self.cells[m, backbone] for m in self.methods if (m, backbone) in self.cells}
 
+    def evaluations(self, backbone: str) -> dict[str, dict[str, Seeds]]:
+        """By set and by method, the runs that were evaluated so, with those figures as their results."""
+        column = self.column(backbone)
+        keys = {key for seeds in column.values() for run in seeds.runs for key in run.evaluated}
+        tables: dict[str, dict[str, Seeds]] = {}
+        for key in sorted(keys, key=lambda key: (_natural(key.set), key.fingerprint, _natural(key.variant))):
+            is_shared = len({other.fingerprint for other in keys if other.set == key.set}) > 1
+            title = f"{key.set} (images {key.fingerprint or 'of the run'})" if is_shared else key.set
+            for method, seeds in column.items():
+                found = [dataclasses.replace(run, results=run.evaluated[key]) for run in seeds.runs if key in run.evaluated]
+                if found:
+                    tables.setdefault(title, {})[", ".join(filter(None, (method, key.variant)))] = Seeds(found)
+        return tables
+
     def rank(self, method: str, backbone: str, key: str, better: Better) -> int | None:
         """From 1, the best. Equal means share a rank."""
         own = self.cells[method, backbone].mean(key)

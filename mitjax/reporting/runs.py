@@ -14,7 +14,9 @@ from mitjax.calibration.metrics import METRICS, Metric, Unit, compared_metrics
 from mitjax.calibration.predictions import Predictions
 from mitjax.errors import UserError
 from mitjax.formats.load import load
+from mitjax.reporting import evaluations
 from mitjax.reporting.digest import Digest
+from mitjax.runs.evaluating import stored
 from mitjax.runs.folder import CHECKPOINTS, CONFIG, DIGEST, EPOCH_LOG, LOGITS, RESULTS, RunFolder
 from mitjax.runs.identity import identity
 
@@ -36,6 +38,7 @@ class StoredRun:
     is_pretrained: bool
     epochs: list[dict[str, float | None]]
     digest: Digest | None
+    evaluated: evaluations.Evaluated
 
 
 class Note(NamedTuple):
@@ -82,8 +85,9 @@ def keep(runs: list[StoredRun], root: str) -> None:
             copy.write_json(DIGEST, run.digest.to_json(), indent=None)
         if (run.folder.path / CONFIG).exists():
             copy.write_json(CONFIG, _without_paths(run.folder.read_config()))
-        for name in (EPOCH_LOG, RESULTS):
+        for name in (EPOCH_LOG, *stored.names(run.folder), RESULTS):
             if (run.folder.path / name).exists():
+                (copy.path / name).parent.mkdir(exist_ok=True)
                 copy.write(name, (run.folder.path / name).read_bytes())
 
 
@@ -136,7 +140,9 @@ def _read(name: str, folder: RunFolder, notes: list[Note]) -> StoredRun:
     except UserError as error:
         digest, reason = None, str(error).replace(str(folder), "its folder")
         notes.append(Note(name, "in the tables, but not in verdicts", reason, is_counted=True))
-    return StoredRun(name, folder, results, recipe, is_pretrained, _epochs(folder), digest)
+    evaluated, faults = evaluations.read_all(folder, results)
+    notes += [Note(name, "in the tables, but an evaluation is not", text, is_counted=True) for text in faults]
+    return StoredRun(name, folder, results, recipe, is_pretrained, _epochs(folder), digest, evaluated)
 
 
 def _check_results(results: Mapping[str, Any]) -> None:

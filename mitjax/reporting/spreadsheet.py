@@ -1,13 +1,14 @@
-"""A report as one CSV table, with a row for each cell and for each run that is left out."""
+"""A report as one CSV table, with a row for each cell, each evaluation and each run that is left out."""
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mitjax.calibration.metrics import Unit, compared_metrics
 from mitjax.reporting import paper
 from mitjax.reporting.document import VERDICTS, against_the_paper, devices
+from mitjax.reporting.evaluations import shown_metrics
 from mitjax.reporting.grouping import Section
 from mitjax.reporting.runs import Note, tabulated_metrics
 from mitjax.text import one_line
@@ -22,6 +23,7 @@ def to_csv(sections: Sequence[Section], notes: Sequence[Note], baseline: str) ->
         for backbone in section.backbones
         for method in section.column(backbone)
     ]
+    rows += [row for section in sections for row in _evaluation_rows(section)]
     rows += [
         {"status": note.status, "run": note.run, "note": note.text} for note in notes if not note.is_counted
     ]
@@ -64,6 +66,17 @@ def _row(section: Section, method: str, backbone: str, baseline: str) -> dict[st
             row[f"{key}_{part}"] = _scaled(value, metric.unit)
         row[f"{key}_verdict"] = found and VERDICTS[found["verdict"]]
     return row | {"note": against_the_paper(section)}
+
+
+def _evaluation_rows(section: Section) -> Iterator[dict[str, Any]]:
+    for backbone in section.backbones:
+        for name, methods in section.evaluations(backbone).items():
+            for method, seeds in methods.items():
+                names = section.title, section.dataset, backbone, method, "evaluation", len(seeds.runs)
+                row: dict[str, Any] = dict(zip(_NAMES, names, strict=True)) | {"set": name}
+                for key, metric in shown_metrics().items():
+                    row |= {key: _scaled(seeds.mean(key), metric.unit), f"{key}_sd": _scaled(seeds.spread(key), metric.unit)}
+                yield row
 
 
 def _scaled(value: float | None, unit: Unit) -> float | None:

@@ -1,10 +1,11 @@
 """One model's figures, a comparison or a run's results, as a table and a plain sentence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mitjax.calibration.metrics import compared_metrics
 from mitjax.reporting import findings
+from mitjax.reporting.blocks import Block, Heading, Items, Paragraph, Table
 from mitjax.reporting.findings import Summary, show
 from mitjax.text import align, number, one_line, paragraph, percent, printable
 
@@ -27,6 +28,21 @@ def format_summary(summary: Summary, shows_ranking: bool = False) -> str:
         *map(paragraph, summary.get("advice", ())),
     ]
     return printable("\n\n".join(filter(None, parts)))
+
+
+def format_blocks(blocks: Iterable[Block]) -> str:
+    parts = []
+    for block in blocks:
+        match block:
+            case Heading(_, text):
+                parts.append(f"== {one_line(text)} ==")
+            case Paragraph(text):
+                parts.append(paragraph(one_line(text)))
+            case Items(lines):
+                parts += [paragraph(one_line(line)) for line in lines]
+            case Table(rows):
+                parts.append(align([list(map(one_line, row)) for row in rows]))
+    return printable("\n\n".join(parts))
 
 
 def _classes(summary: Summary) -> str:

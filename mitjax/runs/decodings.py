@@ -39,6 +39,13 @@ def load_data(config: ConfigDict, folder: RunFolder | None) -> Loaded:
     return config, dataset
 
 
+def data_of_finished(config: ConfigDict, folder: RunFolder) -> Dataset:
+    _, dataset = load_data(config, folder)
+    if dataset.fingerprint != folder.read_results()["data_fingerprint"]:
+        raise UserError("The data has changed since the run was trained.")
+    return dataset
+
+
 def _load(config: ConfigDict, version: int) -> Loaded:
     config, pretrained = copy.deepcopy(config), bool(config.model.pretrained)
     dataset = hosts.together(

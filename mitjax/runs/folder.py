@@ -22,6 +22,7 @@ CHECKPOINTS = "checkpoints"
 LOGITS = "logits.npz"
 RELIABILITY = "reliability.png"
 RESULTS = "results.json"
+EVALUATIONS = "evaluations"
 MODEL_CODE = "model_code.py"
 DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` made
 RUN_FILES = (CONFIG, EPOCH_LOG, EVENTS, LOGITS, RELIABILITY, RESULTS, DIGEST)

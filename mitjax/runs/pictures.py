@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from mitjax.config.defaults import OWN_DATA
-from mitjax.errors import UserError
 from mitjax.runs.folder import CONFIG, RunFolder
 
 _SIDE = 160
@@ -24,7 +23,4 @@ def pictures_of_test_rows(folder: RunFolder, rows: np.ndarray, ids: np.ndarray |
         files = [root / name for name in ids[rows].tolist()]
         if all(file.is_relative_to(root) and ".." not in file.parts and file.is_file() for file in files):
             return images.read(files, slice(None), _SIDE, root)
-    _, dataset = decodings.load_data(trained.as_config(stored), folder)
-    if dataset.fingerprint != folder.read_results()["data_fingerprint"]:
-        raise UserError("The data has changed since the run was trained.")
-    return list(dataset.test.images(rows))
+    return list(decodings.data_of_finished(trained.as_config(stored), folder).test.images(rows))

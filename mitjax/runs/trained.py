@@ -30,6 +30,7 @@ from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESTORE, RESULTS, RunFolder,
 from mitjax.runs.model_code import rebuild_model
 from mitjax.training import step
 from mitjax.training.checkpoints import Checkpoints, DamagedCheckpoint
+from mitjax.training.evaluation import Classify
 
 # A batch is padded to the next of these sizes, since each size is compiled.
 BATCH_SIZES = (1, 8, 64)
@@ -133,6 +134,11 @@ class Run:
 
     @functools.cached_property
     def _classify(self) -> Callable[[np.ndarray], jax.Array]:
+        classify, weights = self._network
+        return functools.partial(jax.jit(classify), jax.device_put(weights))
+
+    @functools.cached_property
+    def _network(self) -> tuple[Classify, step.Weights]:
         """Loaded on first use, so that a run that is trained only for its results never reads it back."""
         checkpoints = Checkpoints(self._folder.path / CHECKPOINTS)
         if self._steps not in checkpoints.steps():
@@ -146,8 +152,7 @@ class Run:
             weights, _ = checkpoints.restore(self._steps, template)
         except DamagedCheckpoint as error:
             raise UserError(f"{error}\n{RESTORE}") from error
-        classify = step.make_classify(skeleton, Preprocessing.from_config(self._config.data))
-        return functools.partial(jax.jit(classify), jax.device_put(weights))
+        return step.make_classify(skeleton, Preprocessing.from_config(self._config.data)), weights
 
 
 def load_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None) -> Run:

@@ -3,26 +3,19 @@
 import collections
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from mitjax.data.batches import prefetch
+from mitjax.data.source import Images
 from mitjax.training.devices import Devices
 from mitjax.training.step import BATCH_AXIS, Weights
 
 _BATCHES_IN_FLIGHT = 2
 
 Classify = Callable[[Weights, jax.Array], jax.Array]
-
-
-class Images(Protocol):
-    """Anything that gives uint8 pixels by position, such as a `Split`. It needs no labels."""
-
-    def __len__(self) -> int: ...
-
-    def images(self, positions: np.ndarray) -> np.ndarray: ...
 
 
 class Predictor(NamedTuple):
@@ -41,10 +34,10 @@ def map_classify(classify: Classify, devices: Devices) -> Classify:
 
 
 def evaluate(predict: Predictor, sets: Mapping[str, Images]) -> dict[str, np.ndarray]:
-    return {name: _logits(predict, images) for name, images in sets.items()}
+    return {name: logits_of(predict, images) for name, images in sets.items()}
 
 
-def _logits(predict: Predictor, split: Images) -> np.ndarray:
+def logits_of(predict: Predictor, split: Images, on_images: Callable[[int], object] = lambda count: None) -> np.ndarray:
     devices = predict.devices
     batch_size = len(devices) * math.ceil(predict.batch_size / len(devices))
 
@@ -55,8 +48,10 @@ def _logits(predict: Predictor, split: Images) -> np.ndarray:
 
     done = [np.empty((0, predict.num_classes), np.float32)]
     running: collections.deque[np.ndarray] = collections.deque()
-    for images in prefetch(load, range(0, len(split), batch_size)):
+    starts = range(0, len(split), batch_size)
+    for images, start in zip(prefetch(load, starts), starts, strict=True):
         running.append(predict.classify(images))
+        on_images(min(batch_size, len(split) - start))
         if len(running) > _BATCHES_IN_FLIGHT:
             done.append(devices.fetch(running.popleft()))
     return np.concatenate([*done, *map(devices.fetch, running)])[: len(split)]

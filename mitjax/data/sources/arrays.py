@@ -1,8 +1,10 @@
 """Images and labels as NumPy arrays: an `.npz`, which is unpacked first, or a folder of `.npy` files."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,12 @@ from mitjax.text import shortlist
 _IMAGES = {"images", "image", "imgs", "x", "data"}
 _LABELS = {"labels", "label", "y", "targets", "target"}
 _CLASS_NAMES = ("class_names", "classes", "label_names")
+
+
+class NamedSplit(NamedTuple):
+    size: int
+    image: Callable[[int], np.ndarray]
+    classes: list[str] | None
 
 
 def select(root: Path) -> list[Path]:
@@ -41,6 +49,29 @@ def read(files: Sequence[Path], sizes: SizeRange) -> Contents:
 
     # An empty val or test is one that is missing.
     return Contents(class_names, {split: examples(split) for split in pixels if len(pixels[split])})
+
+
+def read_splits(files: Mapping[str, Path], *, needs_labels: bool) -> dict[str, NamedSplit]:
+    """For evaluation, which needs no training split, and takes each image's class by name."""
+    image_keys, label_keys = (
+        by_split(files, functools.partial(_split_of, kind=kind), needs_train=False) for kind in (_IMAGES, _LABELS)
+    )
+    if len(files) == 1 and not needs_labels:
+        image_keys = {"test": next(iter(files))}
+    if not (splits := [split for split in image_keys if split in label_keys or not needs_labels]):
+        wanted = "images and labels" if needs_labels else "images"
+        raise ValueError(f"it holds the arrays {shortlist(list(files))}, and needs {wanted}")
+    listed = next((_names(files[key]) for key in _CLASS_NAMES if key in files), None)
+
+    def read_split(split: str) -> NamedSplit:
+        pixels, classes = _images(files[image_keys[split]]), None
+        if needs_labels and len(pixels):
+            names, numbers = _number_classes({"train": _labels(files[label_keys[split]], len(pixels))}, listed)
+            classes = [names[number] for number in numbers["train"]]
+        return NamedSplit(len(pixels), functools.partial(mapped.take, pixels), classes)
+
+    found = {split: read_split(split) for split in splits}
+    return {split: each for split, each in found.items() if each.size} or found
 
 
 def _split_of(name: str, kind: set[str]) -> str | None:

@@ -46,7 +46,7 @@ def find(root: Path, *, as_at_first: bool = False) -> Layout:
     return Layout(root, {"train": root}, warnings)
 
 
-def _split_of(name: str) -> str | None:
+def split_of(name: str) -> str | None:
     """The one split that a word of the name stands for, as in `seg_train`, `TestSet` or `valid2017`."""
     words = [word.lower() for word in (name, *_WORD.findall(name))]
     splits = {SPLIT_NAMES[match[1]] for word in words if (match := _SPLIT_WORD.fullmatch(word))}
@@ -55,7 +55,7 @@ def _split_of(name: str) -> str | None:
 
 def _name_several_splits(names: Iterable[str]) -> bool:
     """Whether the names stand for training and for another split."""
-    return {"train"} < {split for name in names if (split := _split_of(name))}
+    return {"train"} < {split for name in names if (split := split_of(name))}
 
 
 def _unwrapped(root: Path) -> Path:
@@ -93,7 +93,7 @@ def _are_splits(named: list[Path], folders: list[Path]) -> bool:
 
 def _is_training_split(folder: Path, folders: list[Path]) -> bool:
     """`steam_train/{old,new}` is a class where others have folders of their own, as `car/{suv,van}` has."""
-    if _split_of(folder.name) != "train" or len(classes := _nested_names(folder)) < 2:
+    if split_of(folder.name) != "train" or len(classes := _nested_names(folder)) < 2:
         return False
     return not _other_words(folder) or not any(
         len(names) > 1 and names.isdisjoint(classes) for names in map(_nested_names, folders)
@@ -106,7 +106,7 @@ def _other_words(folder: Path) -> list[str]:
 
 
 def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
-    training = [each for each in named if _split_of(each.name) == "train"]
+    training = [each for each in named if split_of(each.name) == "train"]
     train = _class_parent(_one_for_each_split(training or named)["train"])
     if _are_splits_of_classes(inner := listing.subfolders(train)):
         raise ValueError(
@@ -114,7 +114,7 @@ def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
         )
     classes = [listing.plain_name(each) for each in listing.subfolders(train)]
     parents = {each: train if each in training else _class_parent(each, classes) for each in named}
-    unlabelled = [each for each in named if each not in training and not _filled_subfolders(parents[each])]
+    unlabelled = [each for each in named if each not in training and not filled_subfolders(parents[each])]
     chosen = _one_for_each_split([each for each in named if each not in unlabelled])
 
     known = [*chosen.values(), *unlabelled]
@@ -134,11 +134,11 @@ def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
 
 def _one_for_each_split(folders: list[Path]) -> dict[str, Path]:
     """A bare name wins, so that `train_extra` does not compete with `train`."""
-    taken = {_split_of(each.name) for each in folders if _has_bare_name(each)}
+    taken = {split_of(each.name) for each in folders if _has_bare_name(each)}
     rivals = {
-        each.name: each for each in folders if _has_bare_name(each) or _split_of(each.name) not in taken
+        each.name: each for each in folders if _has_bare_name(each) or split_of(each.name) not in taken
     }
-    return {split: rivals[name] for split, name in by_split(rivals, _split_of).items()}
+    return {split: rivals[name] for split, name in by_split(rivals, split_of).items()}
 
 
 def _check_are_classes(folders: list[Path]) -> list[str]:
@@ -151,7 +151,7 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
             )
     nested = {folder: _nested_names(folder) for folder in folders}
     # Splits show by holding the same folders: those of the classes. In cat/train and dog/train they do not.
-    groups = {folder: names for folder, names in nested.items() if not all(map(_split_of, names))}
+    groups = {folder: names for folder, names in nested.items() if not all(map(split_of, names))}
     counts = collections.Counter(name for names in groups.values() for name in names)
     shared = {name for name, count in counts.items() if count > 1}
     alike = [folder for folder, names in groups.items() if names & shared]
@@ -161,7 +161,7 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
             f"may be splits or classes. If they are splits, name them train, val and test. {_IF_CLASSES}"
         )
     if merged := [folder for folder, names in nested.items() if len(names) > 1]:
-        if tests := [each for each in folders if _split_of(each.name) == "test" and not _other_words(each)]:
+        if tests := [each for each in folders if split_of(each.name) == "test" and not _other_words(each)]:
             raise ValueError(
                 f"{tests[0].name} looks like a split, and {_listed(merged)} like one that holds classes. "
                 f"If they are splits, name them train, val and test. {_IF_CLASSES}"
@@ -179,12 +179,12 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
 
 def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
     """Looks through doubled folders, such as `train/train` or `train/images`, but not through a class."""
-    split = _split_of(folder.name)
+    split = split_of(folder.name)
     for _ in range(_MAX_WRAPPERS):
-        inner = _filled_subfolders(folder)
+        inner = filled_subfolders(folder)
         if len(inner) != 1 or (name := listing.plain_name(inner[0])) in classes:
             break
-        is_double = inner[0].name == folder.name or (split is not None and _split_of(name) == split)
+        is_double = inner[0].name == folder.name or (split is not None and split_of(name) == split)
         if not is_double and name.lower() not in (*_CONTAINERS, *_NO_LABEL):
             break
         folder = inner[0]
@@ -194,7 +194,7 @@ def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
 def _nested_names(folder: Path) -> set[str]:
     """The names of its folders with images, or none if most of its images lie beside those folders."""
     parent = _class_parent(folder)
-    inner = _filled_subfolders(parent)
+    inner = filled_subfolders(parent)
     loose = len(listing.images_in(parent)) if inner else 0
     if loose and 2 * loose >= len(list(listing.images_below(parent))):
         return set()
@@ -203,12 +203,12 @@ def _nested_names(folder: Path) -> set[str]:
 
 def _are_splits_of_classes(folders: list[Path]) -> bool:
     return _name_several_splits(each.name for each in folders) and all(
-        _is_named_split(each) and (_split_of(each.name) != "train" or len(_nested_names(each)) > 1)
+        _is_named_split(each) and (split_of(each.name) != "train" or len(_nested_names(each)) > 1)
         for each in filter(_has_images, folders)
     )
 
 
-def _filled_subfolders(folder: Path) -> list[Path]:
+def filled_subfolders(folder: Path) -> list[Path]:
     return list(filter(_has_images, listing.subfolders(folder)))
 
 
@@ -217,7 +217,7 @@ def _has_bare_name(folder: Path) -> bool:
 
 
 def _is_named_split(folder: Path) -> bool:
-    return _split_of(folder.name) is not None and _has_images(folder)
+    return split_of(folder.name) is not None and _has_images(folder)
 
 
 def _has_images(folder: Path) -> bool:

@@ -26,13 +26,13 @@ class SizeRange(NamedTuple):
         return int(np.clip(round(side), self.least, self.most))
 
 
-def by_split(names: Iterable[str], split_of: Callable[[str], str | None]) -> dict[str, str]:
+def by_split(names: Iterable[str], split_of: Callable[[str], str | None], needs_train: bool = True) -> dict[str, str]:
     """{"train": the name that stands for it, ...}, for the splits that are there."""
     found: dict[str, str] = {}
     for name in names:
         if (split := split_of(name)) and found.setdefault(split, name) != name:
             raise ValueError(f"both {found[split]} and {name} stand for its {split} split; keep one")
-    if found and "train" not in found:
+    if found and needs_train and "train" not in found:
         raise ValueError(f"it holds {' and '.join(found.values())}, but nothing to train on")
     return found
 

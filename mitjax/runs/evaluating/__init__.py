@@ -1,0 +1,1 @@
+"""Scores finished runs on other images: what `mitjax evaluate` does."""

@@ -1,0 +1,169 @@
+"""One evaluation: open the runs and the sets, calibrate on validation rows, then judge each set."""
+
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mitjax import console
+from mitjax.calibration import decisions, policy, unknown
+from mitjax.calibration.metrics import AFTER, BEFORE, METRICS
+from mitjax.calibration.policy import Policy
+from mitjax.calibration.predictions import Predictions, from_logits
+from mitjax.calibration.summary import NUM_BINS, assess
+from mitjax.data.named_sets import ImageSet, open_set
+from mitjax.formats import writing
+from mitjax.formats.fitted import FittedCalibrator
+from mitjax.runs.evaluating import stored
+from mitjax.runs.evaluating.members import Member, check_ensemble
+from mitjax.runs.evaluating.request import OWN_TEST_SET, Request
+from mitjax.runs.evaluating.scoring import Scorer
+from mitjax.runs.folder import results_fingerprint
+
+_SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
+
+
+class _Fit(NamedTuple):
+    """Both are None for a run with no validation images and no given calibrator."""
+
+    val: Predictions | None
+    policy: Policy | None
+
+
+def evaluate(request: Request, save: Path | None = None) -> dict[str, Any]:
+    """`save` is a folder for each set's logits."""
+    members = list(map(Member.open, request.runs))
+    check_ensemble(members, ["val"] if request.data else ["val", "test"])
+    first, names = members[0], members[0].run.class_names
+    if request.calibrator:
+        request.calibrator.for_classes(names, f"the run {first.folder}")
+
+    with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
+        sets = _open_sets(request, first, Path(scratch))
+        scorer = Scorer(request, members, sets, Path(scratch))
+        figures: dict[str, Any] = {}
+        with console.progress_bar(total=scorer.num_passes, unit=" images", leave=False, delay=1) as bar:
+            scorer.on_images = bar.update
+            val = first.val._replace(logits=scorer.validation_logits())
+            fit = _fit(val.logits, val.labels, request.calibrator, names)
+            for name in request.names:
+                bar.set_description(ascii(name)[1:-1], refresh=False)
+                logits = scorer.logits(name)
+                labels, ids = _rows(sets.get(request.labelled[0] if name in request.corrupted else name), first)
+                figures[name] = _judge(logits, labels, fit, names, name not in request.corrupted)
+                if save:
+                    save.mkdir(parents=True, exist_ok=True)
+                    splits = {"test": (logits, labels, ids)} | ({} if labels is None else {"val": val})
+                    writing.save_logits(save / f"{name}.npz", names, splits)
+        fingerprints = {name: each.fingerprint(first.run.image_size, first.run.decoding) for name, each in sets.items()}
+
+    known = figures[request.labelled[0]].confidence
+    result = {
+        "runs": list(map(str, request.runs)),
+        "calibrator": fit.policy and fit.policy.method,
+        "has_saved_calibrator": request.calibrator is not None,
+        "mixup_inference": request.mixup_inference and int(request.mixup_inference),
+        "sets": {name: each.summary for name, each in figures.items() if name not in request.unknown},
+        "unknown": {
+            name: unknown.separation(known, figures[name].confidence) | figures[name].summary
+            for name in request.unknown
+        },
+        "corruptions": _corruptions(request, {name: each.summary for name, each in figures.items()}),
+        "fingerprints": fingerprints,
+        "warnings": list(dict.fromkeys(_warnings(request, members, sets, fit))),
+    }
+    if len(members) == 1:
+        stored.add(first.folder, result)
+    return result
+
+
+def _open_sets(request: Request, member: Member, scratch: Path) -> dict[str, ImageSet]:
+    sets, run = {}, member.run
+    for index, (name, path) in enumerate((dict(request.data) | dict(request.unknown)).items()):
+        folder, is_labelled = scratch / str(index), name in request.data
+        sets[name] = found = open_set(path, run.class_names, run.decoding, folder, is_labelled=is_labelled)
+        if found.split:
+            console.note(f"The set {name!r} is the {_SPLIT_TITLES[found.split]} split of {path}.")
+    return sets
+
+
+def _rows(found: ImageSet | None, member: Member) -> tuple[np.ndarray | None, Sequence[str] | None]:
+    """The labels and ids of a set, or else of the run's own test split."""
+    if found is None:
+        return member.test.labels, member.test.ids
+    return None if found.classes is None else found.labels(member.run.class_names), found.ids
+
+
+def _fit(logits: np.ndarray, labels: np.ndarray, given: FittedCalibrator | None, names: Sequence[str]) -> _Fit:
+    val = from_logits(logits, labels) if len(labels) else None
+    if given:
+        return _Fit(val, given.policy)
+    return _Fit(val, policy.fit_policy(val, policy.Request(), names) if val else None)
+
+
+class _Judged(NamedTuple):
+    summary: dict[str, Any]
+    confidence: np.ndarray
+
+
+def _judge(logits: np.ndarray, labels: np.ndarray | None, fit: _Fit, names: Sequence[str], by_class: bool) -> _Judged:
+    test = from_logits(logits, np.zeros(len(logits), int) if labels is None else labels)
+    if labels is None:
+        confidence = test.calibrated_rows(fit.policy.log_probabilities, 1).confidence if fit.policy else test.confidence
+        rule = fit.policy.accept_rule if fit.policy else None
+        accepted = float(rule.accepts(confidence).mean()) if rule else None
+        return _Judged({"n": len(test), "mean_confidence": float(confidence.mean()), "accepted": accepted}, confidence)
+
+    summary, stages, _ = assess(test, fit.val, fit.policy, NUM_BINS, names)
+    summary |= decisions.measure_policy(fit.policy, test, stages[AFTER]) if fit.policy else decisions.describe_policy(None)
+    if not by_class:  # Over fifty sets of a thousand classes would make the results too large to read.
+        summary |= {"classes": None, "positive_class": None}
+    return _Judged(summary, stages.get(AFTER, stages[BEFORE]).confidence)
+
+
+def _corruptions(request: Request, summaries: Mapping[str, Any]) -> dict[str, Any] | None:
+    if not request.corruptions:
+        return None
+    by_kind: dict[str, list[str]] = {}
+    for name, (kind, _) in request.corrupted.items():
+        by_kind.setdefault(kind, []).append(name)
+    keys = [prefix + name for prefix in (BEFORE, AFTER) for name in METRICS] + ["noise_floor"]
+
+    def mean(names: Sequence[str], key: str) -> float | None:
+        values = [summaries[name][key] for name in names]
+        return None if None in values else statistics.fmean(values)
+
+    by_severity = [
+        {"severity": severity} | {key: mean(names, key) for key in keys}
+        for severity, names in enumerate(zip(*by_kind.values(), strict=True), 1)
+    ]
+    return {"set": request.labelled[0], "sets": by_kind, "by_severity": by_severity}
+
+
+def _warnings(request: Request, members: Sequence[Member], sets: Mapping[str, ImageSet], fit: _Fit) -> Iterator[str]:
+    first = members[0].run
+    is_plain = len(members) == 1 and not request.mixup_inference
+    if is_plain and not request.calibrator:
+        yield from first.warnings
+    elif fit.policy:
+        yield from fit.policy.warnings
+    else:
+        yield "The runs had no validation images, so there is no temperature: the confidences are unscaled."
+    fitted_on = request.calibrator.inputs.run if request.calibrator else None
+    if fitted_on and not (is_plain and fitted_on == results_fingerprint(first.results)):
+        yield (
+            "The calibrator was fitted on other logits than these, so its confidences and guarantees do not "
+            f"hold. Write them with --save DIR, and fit one with `mitjax calibrate DIR/{OWN_TEST_SET}.npz --save`."
+        )
+    trained_on = members[0].config.data.path
+    for name, found in sets.items():
+        yield from (f"The set {name!r}: {warning}" for warning in found.warnings)
+        path = request.data.get(name)
+        if path and trained_on and found.split != "test" and path.resolve() == Path(trained_on).resolve():
+            yield (
+                f"The set {name!r} holds images that trained or calibrated the model, so its figures look too "
+                "good. Leave --data out for the run's own test split."
+            )

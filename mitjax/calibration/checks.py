@@ -87,6 +87,8 @@ def align_labels(values: ArrayLike, scores: tuple[int, ...]) -> np.ndarray:
 
 def check_finite(scores: np.ndarray, locate: Locate = array_row) -> None:
     """Allows −inf for a masked class, as long as a row keeps one class."""
+    if np.isfinite(scores).all():  # Several times quicker than the maximum of short rows.
+        return
     highest = scores.max(axis=1)
     if (row := first(~np.isfinite(highest))) is not None:
         fault = "hold NaN" if np.isnan(highest[row]) else "hold +inf" if highest[row] > 0 else "are all -inf"

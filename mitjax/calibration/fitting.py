@@ -14,8 +14,8 @@ Parameters = Any
 # (parameters, scores, constants) -> logits. Each such function is compiled once for each number of classes.
 LogitsOf = Callable[[Parameters, jax.Array, Any], jax.Array]
 
-_BLOCK_VALUES, _MIN_BLOCK_ROWS = 2**16, 256
-_MAX_STEPS, _MAX_HALVINGS, _ROUNDINGS_LEFT = 200, 12, 32
+_BLOCK_VALUES, _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 2**17, 256, 2048
+_MAX_STEPS, _MAX_HALVINGS = 200, 12
 _LBFGS = optax.lbfgs(linesearch=None)
 
 
@@ -29,6 +29,7 @@ def minimize_nll(
     ridge: Any = 0.0,
     curvature: Any = 1.0,
     bounds: tuple[Any, Any] = (-np.inf, np.inf),
+    tolerance: float = 1e-14,
     dtype: type = np.float64,
 ) -> Parameters:
     """The parameters at which mean NLL + Σ ridge · (parameter − start)² is lowest. It must be convex in them.
@@ -38,7 +39,8 @@ def minimize_nll(
 
     Args:
         curvature: A rough second derivative of the loss by each parameter. A good one saves most steps.
-        dtype: The fit ends when the gain that is left nears this type's rounding. float32 is twice as fast.
+        tolerance: The last step is the one that promises to gain less than this share of the loss.
+        dtype: float32 is twice as fast, and allows a tolerance down to about 1e-6.
     """
     is_used = scores[np.arange(len(labels)), labels] > -np.inf
     blocks = list(_blocks(scores, labels, is_used / max(is_used.sum(), 1)))
@@ -60,10 +62,10 @@ def minimize_nll(
         point, (loss, gradient) = origin, loss_and_gradient(origin)
         state = fresh = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(_LBFGS.init, point))
         for _ in range(_MAX_STEPS):
-            if np.sum((gradient / scale) ** 2) <= _ROUNDINGS_LEFT * np.finfo(dtype).eps * loss:
-                break
             update, next_state = _update(gradient / scale, state, point * scale)
             target = np.clip(point + np.where(gradient, update, 0) / scale, lowest, highest)
+            if np.sum((gradient / scale) ** 2) <= tolerance * loss:
+                return unflatten(target)
             if found := _line_search(loss_and_gradient, point, target, loss):
                 (point, loss, gradient), state = found, next_state
             elif state is fresh:
@@ -128,7 +130,7 @@ def _flattening(like: Parameters) -> tuple[Callable[[Any], np.ndarray], Callable
 
 def _blocks(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Iterator[list[np.ndarray]]:
     """Rows in blocks of one size, so that memory stays flat and one compilation serves any number of rows."""
-    size = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // scores.shape[1])
+    size = min(max(_BLOCK_VALUES // scores.shape[1], _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
     for start in range(0, len(labels), size):
         block = [column[start : start + size] for column in (scores, labels, weights)]
         if missing := size - len(block[0]):

@@ -179,17 +179,19 @@ def from_logits(
     locate: checks.Locate = checks.array_row,
 ) -> Predictions:
     logits, labels = _checked(logits, labels, class_names, locate)
-    predicted = logits.argmax(axis=1)
-    highest = _pick(logits, predicted)
-    gaps = np.empty(logits.shape, np.float32)
-    with np.errstate(over="ignore"):
-        for rows in blocks(logits):
-            gaps[rows] = logits[rows] - highest[rows, None]
-        label_gaps = _pick(logits, labels) - highest
-    # A gap too wide for float32 must not pass for a masked true class.
-    lowest = np.where(np.isfinite(label_gaps), np.finfo(np.float32).min, -np.inf)
-    gaps[np.arange(len(labels)), labels] = np.maximum(label_gaps, lowest)
-    return Predictions(labels, predicted == labels, _confidence(gaps, 1.0, np.float64), gaps, label_gaps)
+
+    def convert(logits: np.ndarray, labels: np.ndarray) -> Predictions:
+        predicted = logits.argmax(axis=1)
+        highest = _pick(logits, predicted)
+        with np.errstate(over="ignore"):
+            gaps = np.subtract(logits, highest[:, None], out=np.empty(logits.shape, np.float32))
+            label_gaps = _pick(logits, labels) - highest
+        # A gap too wide for float32 must not pass for a masked true class.
+        too_wide = np.flatnonzero(np.isfinite(label_gaps) & (label_gaps < np.finfo(np.float32).min))
+        gaps[too_wide, labels[too_wide]] = np.finfo(np.float32).min
+        return Predictions(labels, predicted == labels, _confidence(gaps, 1.0, np.float64), gaps, label_gaps)
+
+    return _by_blocks(convert, logits, labels)
 
 
 def from_probabilities(
@@ -199,17 +201,35 @@ def from_probabilities(
     locate: checks.Locate = checks.array_row,
 ) -> Predictions:
     probabilities, labels = _checked(probabilities, labels, class_names, locate)
-    predicted = probabilities.argmax(axis=1)
-    highest = _pick(probabilities, predicted)
-    if (row := checks.first(highest <= 0)) is not None:
-        raise UserError(f"The probabilities in {locate(row)} are all 0. Save them with more digits.")
+    lowest = float(probabilities.min())
+    if lowest <= 0:
+        if (row := checks.first(probabilities.max(axis=1) <= 0)) is not None:
+            raise UserError(f"The probabilities in {locate(row)} are all 0. Save them with more digits.")
+        lowest = min(_lowest_positive(probabilities[rows]) for rows in blocks(probabilities))
     # The floor never rises above a real value, so the classes keep their order.
-    floor = min(ZERO_PROBABILITY, *(_lowest_positive(probabilities[rows]) for rows in blocks(probabilities)))
-    gaps = np.empty(probabilities.shape, np.float32)
-    for rows in blocks(probabilities):
-        gaps[rows] = np.log(np.maximum(probabilities[rows], floor, dtype=np.float64) / highest[rows, None])
-    label_gaps = np.log(np.maximum(_pick(probabilities, labels), floor) / highest)
-    return Predictions(labels, predicted == labels, np.minimum(highest, 1), gaps, label_gaps)
+    floor = min(ZERO_PROBABILITY, lowest)
+
+    def convert(probabilities: np.ndarray, labels: np.ndarray) -> Predictions:
+        predicted = probabilities.argmax(axis=1)
+        highest = _pick(probabilities, predicted)
+        gaps = np.log(np.maximum(probabilities, floor, dtype=np.float64) / highest[:, None])
+        return Predictions(labels, predicted == labels, np.minimum(highest, 1), gaps, _pick(gaps, labels))
+
+    return _by_blocks(convert, probabilities, labels)
+
+
+def _by_blocks(
+    convert: Callable[[np.ndarray, np.ndarray], Predictions], scores: np.ndarray, labels: np.ndarray
+) -> Predictions:
+    n = len(labels)
+    whole = Predictions(
+        labels, np.empty(n, bool), np.empty(n), np.empty(scores.shape, np.float32), np.empty(n)
+    )
+    for rows in blocks(scores):
+        for name, values in vars(convert(scores[rows], labels[rows])).items():
+            if name != "labels":
+                getattr(whole, name)[rows] = values
+    return whole
 
 
 def _checked(
@@ -223,7 +243,7 @@ def _checked(
 
 
 def _pick(scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    return scores[np.arange(len(scores)), classes].astype(np.float64)
+    return scores.take(np.arange(0, scores.size, scores.shape[1]) + classes).astype(np.float64, copy=False)
 
 
 def _lowest_positive(values: np.ndarray) -> float:

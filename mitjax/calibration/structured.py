@@ -30,20 +30,33 @@ def fit(scores: np.ndarray, labels: np.ndarray, *, is_matrix: bool) -> dict[str,
     with np.errstate(over="ignore"):
         for rows in blocks(scores):
             x[rows] = _smoothed(first_step, scores[rows])
-    start = {"slopes": np.ones(3), "weights": np.zeros((k, k) if is_matrix else k), "bias": np.zeros(k)}
+    start = {"slopes": np.zeros(3), "weights": np.zeros((k, k) if is_matrix else k), "bias": np.zeros(k)}
     weights_ridge = np.where(np.eye(k), k, k * (k - 1)) if is_matrix else k
     ridge = {"slopes": _SLOPE_RIDGE / n, "weights": weights_ridge / n, "bias": k / n}
-    curvature = _curvature(x[:: math.ceil(n / _CURVATURE_ROWS)], is_matrix)
-    return first_step | minimize_nll(
-        _logits,
-        start,
-        x,
-        labels,
-        ridge=ridge,
-        curvature={name: curvature[name] + 2 * ridge[name] for name in start},
-        bounds=({"slopes": 0.0, "weights": -np.inf, "bias": -np.inf}, np.inf),
-        dtype=np.float32,
-    )
+    of_slopes, of_others = _curvature(x[:: math.ceil(n / _CURVATURE_ROWS)], is_matrix)
+
+    # A slope that comes out negative is held at 0, and the rest is fitted again.
+    is_free = np.ones(3, bool)
+    while True:
+        # The slopes act much alike. Along their principal axes, the fit takes a third of the steps.
+        spreads, axes = np.linalg.eigh(of_slopes * np.outer(is_free, is_free))
+        base, axes = is_free.astype(np.float32), (is_free[:, None] * axes).astype(np.float32)
+        curvature = of_others | {"slopes": spreads.clip(0)}
+        found = minimize_nll(
+            _logits_along,
+            start,
+            x,
+            labels,
+            constants=(base, axes),
+            ridge=ridge,
+            curvature={name: curvature[name] + 2 * ridge[name] for name in start},
+            tolerance=1e-5,
+            dtype=np.float32,
+        )
+        if (slopes := base + axes @ found["slopes"]).min() < 0:
+            is_free[slopes.argmin()] = False
+        else:
+            return first_step | found | {"slopes": slopes}
 
 
 def apply(parameters: dict[str, Any], scores: Any) -> Any:
@@ -66,12 +79,17 @@ def _smoothed(parameters: dict[str, Any], scores: Any) -> Any:
     return xp.log((1 - share) * probabilities + share / scores.shape[-1])
 
 
-def _logits(parameters: dict[str, Any], x: Any, _: None = None) -> Any:
+def _logits(parameters: dict[str, Any], x: Any) -> Any:
     weights = parameters["weights"]
     # An accelerator would multiply matrices with only three digits.
     exact = {} if isinstance(x, np.ndarray) else {"precision": "highest"}
     linear = x.__array_namespace__().matmul(x, weights, **exact) if weights.ndim == 2 else x * weights
     return _curve(parameters["slopes"], x) + linear + parameters["bias"]
+
+
+def _logits_along(parameters: dict[str, Any], x: Any, frame: tuple[Any, Any]) -> Any:
+    base, axes = frame
+    return _logits(parameters | {"slopes": base + axes @ parameters["slopes"]}, x)
 
 
 def _curve(slopes: Any, x: Any) -> Any:
@@ -80,14 +98,12 @@ def _curve(slopes: Any, x: Any) -> Any:
     return low * x + 8 * (middle - low) * r + 2 * (low - 2 * middle + high) * r * r
 
 
-def _curvature(x: np.ndarray, is_matrix: bool) -> dict[str, np.ndarray]:
-    """The diagonal of NLL's Hessian at the start."""
+def _curvature(x: np.ndarray, is_matrix: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """NLL's Hessian at the start: all of it for the slopes, and its diagonal for the rest."""
     p = np.exp(x)
     spread = p * (1 - p) / len(x)
-    shapes = (_curve(slopes.tolist(), x) for slopes in np.eye(3))
-    variances = [(p * (shape - (p * shape).sum(axis=1, keepdims=True)) ** 2).sum() for shape in shapes]
-    return {
-        "slopes": np.array(variances) / len(x),
-        "weights": (x * x).T @ spread if is_matrix else (x * x * spread).sum(axis=0),
-        "bias": spread.sum(axis=0),
-    }
+    shapes = np.stack([_curve(slopes.tolist(), x) for slopes in np.eye(3)])
+    centred = (np.sqrt(p) * (shapes - (p * shapes).sum(axis=2, keepdims=True))).reshape(3, -1)
+    of_weights = np.einsum("ij,ik->jk" if is_matrix else "ij,ij->j", x * x, spread)
+    of_slopes = np.einsum("ai,bi->ab", centred, centred, dtype=np.float64) / len(x)
+    return of_slopes, {"weights": of_weights, "bias": spread.sum(axis=0)}

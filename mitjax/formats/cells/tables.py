@@ -32,10 +32,11 @@ _BLANK = r"^\s*$|^```"
 class _Body:
     """The rows under the header, in UTF-8."""
 
-    data: bytearray
+    data: pa.Buffer
     separator: str
     width: int
     lines_above: int
+    has_quotes: bool
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Slow, and only for messages: Arrow does not say on which line a row stood."""
@@ -59,11 +60,7 @@ def read_text(file: IO[bytes], is_heading: Callable[[str], bool]) -> Sheet:
     if header and (filled > len(header) or width < len(header)):
         width = len(header)
 
-    body, count = _Body(bytearray("".join(head[above:]).encode()), separator, width, above), len(rows)
-    while block := _squeezed(text.read(2**16) + text.readline(), separator).encode():
-        count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-        check_size(count, count * (width - 1))
-        body.data += block
+    body = _body("".join(head[above:]), text, separator, width, above)
     table = _parsed(body, [_is_plain_score(cells) for cells in zip(*rows[:5], strict=False)])
     names = header or [str(number + 1) for number in range(filled)]
     found = map(as_column, names, table.columns)
@@ -78,6 +75,18 @@ def _decoded(file: IO[bytes]) -> IO[str]:
         raise UserError("It is neither text nor NumPy's format. Save the predictions as CSV, .npy or .npz.")
     file.seek(0)
     return io.TextIOWrapper(file, encoding, errors="backslashreplace")
+
+
+def _body(start: str, rest: IO[str], separator: str, width: int, lines_above: int) -> _Body:
+    """Refuses a table past the limits as its lines are counted, before any cell is parsed."""
+    data, block, count, has_quotes = pa.BufferOutputStream(), start.encode(), 0, False
+    while block:
+        count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        check_size(count, count * (width - 1))
+        has_quotes |= b'"' in block
+        data.write(block)
+        block = _squeezed(rest.read(2**16) + rest.readline(), separator).encode()
+    return _Body(data.getvalue(), separator, width, lines_above, has_quotes)
 
 
 def _parsed(body: _Body, are_scores: list[bool]) -> pa.Table:
@@ -103,18 +112,20 @@ def _parsed(body: _Body, are_scores: list[bool]) -> pa.Table:
 def _read_csv(body: _Body, are_scores: list[bool]) -> pa.Table:
     types = {str(index): "string" for index in range(body.width)}
     types |= {name: "float64" for name, is_score in zip(types, are_scores, strict=False) if is_score}
+    # Arrow's threads must not call back into Python, so only the slow reading as text skips blank rows.
+    is_quick = any(are_scores)
     table = pa.csv.read_csv(
         pa.BufferReader(body.data),
-        pa.csv.ReadOptions(column_names=list(types), block_size=2**22, use_threads=False),
+        pa.csv.ReadOptions(column_names=list(types), block_size=2**22, use_threads=is_quick),
         pa.csv.ParseOptions(
             delimiter=body.separator,
-            newlines_in_values=b'"' in body.data,
-            invalid_row_handler=lambda row: "skip" if _is_blank(row.text) else "error",
+            newlines_in_values=body.has_quotes,
+            invalid_row_handler=None if is_quick else lambda row: "skip" if _is_blank(row.text) else "error",
         ),
         pa.csv.ConvertOptions(column_types=types, null_values=[], check_utf8=False),
     )
     # Arrow lets an open quote swallow the rest of the file.
-    if str(table[-1][-1].as_py()).endswith("\n") and not body.data[-99:].rstrip().endswith(b'"'):
+    if str(table[-1][-1].as_py()).endswith("\n") and not bytes(body.data[-99:]).rstrip().endswith(b'"'):
         raise UserError(f"A quote near line {body.line(len(table) - 1)} is never closed. Correct that row.")
     return table
 

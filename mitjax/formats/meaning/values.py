@@ -19,9 +19,10 @@ def numbers_in(group: columns.Group, sheet: Sheet) -> np.ndarray:
     for column in group:
         column.check_numbers(sheet.line or (lambda row: row + 1), group)
     scores = columns.matrix(group, "values")
-    if not np.isfinite(scores).all():  # The logit of one class of two may be +inf.
-        checked = scores if scores.shape[1] > 1 else np.where(np.isinf(scores), 0, scores)
-        checks.check_finite(checked, sheet.locate)
+    # The logit of one class of two may be +inf.
+    checks.check_finite(
+        scores if scores.shape[1] > 1 else np.where(np.isinf(scores), 0, scores), sheet.locate
+    )
     return scores
 
 

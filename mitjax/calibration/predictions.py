@@ -4,6 +4,7 @@ This is NumPy on the host, in blocks that fit the cache: nothing compiles, no te
 logits, and the figures do not depend on the accelerator.
 """
 
+import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ ZERO_PROBABILITY = 1e-12
 # Stands in for larger logits where their sums and squares must stay finite.
 HUGE = 1e100
 
-_BLOCK_VALUES = 2**16
+_BLOCK_VALUES, _THREADS = 2**16, 2
 # Below this, exp adds nothing to a sum of at least 1, and float32 results turn subnormal, which is slow.
 _LOWEST_EXPONENT = -70.0
 
@@ -225,10 +226,14 @@ def _by_blocks(
     whole = Predictions(
         labels, np.empty(n, bool), np.empty(n), np.empty(scores.shape, np.float32), np.empty(n)
     )
-    for rows in blocks(scores):
+
+    def fill(rows: slice) -> None:
         for name, values in vars(convert(scores[rows], labels[rows])).items():
             if name != "labels":
                 getattr(whole, name)[rows] = values
+
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(fill, blocks(scores, 4 * _BLOCK_VALUES)))
     return whole
 
 
@@ -250,8 +255,8 @@ def _lowest_positive(values: np.ndarray) -> float:
     return float(values[values > 0].min())
 
 
-def blocks(matrix: np.ndarray) -> Iterator[slice]:
-    step = max(1, _BLOCK_VALUES // matrix.shape[1])
+def blocks(matrix: np.ndarray, values: int = _BLOCK_VALUES) -> Iterator[slice]:
+    step = max(1, values // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 

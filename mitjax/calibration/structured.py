@@ -53,10 +53,9 @@ def fit(scores: np.ndarray, labels: np.ndarray, *, is_matrix: bool) -> dict[str,
             tolerance=1e-5,
             dtype=np.float32,
         )
-        if (slopes := base + axes @ found["slopes"]).min() < 0:
-            is_free[slopes.argmin()] = False
-        else:
+        if (slopes := base + axes @ found["slopes"]).min() >= 0:
             return first_step | found | {"slopes": slopes}
+        is_free[_slope_to_hold(slopes, of_slopes + 2 * ridge["slopes"] * np.eye(3))] = False
 
 
 def apply(parameters: dict[str, Any], scores: Any) -> Any:
@@ -85,6 +84,11 @@ def _logits(parameters: dict[str, Any], x: Any) -> Any:
     exact = {} if isinstance(x, np.ndarray) else {"precision": "highest"}
     linear = x.__array_namespace__().matmul(x, weights, **exact) if weights.ndim == 2 else x * weights
     return _curve(parameters["slopes"], x) + linear + parameters["bias"]
+
+
+def _slope_to_hold(slopes: np.ndarray, hessian: np.ndarray) -> int:
+    """The one that is furthest below 0, in units of its own uncertainty."""
+    return int(np.argmin(slopes / np.sqrt(np.diag(np.linalg.inv(hessian)))))
 
 
 def _logits_along(parameters: dict[str, Any], x: Any, frame: tuple[Any, Any]) -> Any:

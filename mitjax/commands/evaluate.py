@@ -43,15 +43,26 @@ def evaluate(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser("evaluate", __doc__, "mitjax evaluate runs/pets --data night=photos/night --corruptions")
+    parser = make_parser(
+        "evaluate", __doc__, "mitjax evaluate runs/pets --data night=photos/night --corruptions"
+    )
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs="+", help="several, or a folder of seeds, are an ensemble; a run's own model is run")
+    add(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        help="several, or a folder of seeds, are an ensemble; a run's own model is run",
+    )
     sets: dict[str, Any] = {"metavar": "NAME=PATH", "nargs": "+", "action": "extend", "default": []}
     add("--data", **sets, help="class folders, an archive or an .npz (default: the run's own test split)")
     add("--unknown", **sets, help="images of none of the model's classes")
     add("--corruptions", action="store_true", help="corrupt the first labelled set, at five severities")
     add("--mixup-inference", type=int, metavar="N", help="mix each image with N validation images")
-    add("--calibrator", metavar="FILE.json", help="from `mitjax calibrate --save`, in place of the temperature")
+    add(
+        "--calibrator",
+        metavar="FILE.json",
+        help="from `mitjax calibrate --save`, in place of the temperature",
+    )
     add("--save", metavar="DIR", help="write NAME.npz for each set, for `calibrate` and `compare`")
     add("--out", metavar="OUT.html", help="a report in one file, with the corruptions' plot")
     add("--json", action="store_true", help="print the figures as JSON")
@@ -63,7 +74,9 @@ def _run(args: argparse.Namespace) -> None:
     data, unknown = map(_split_pairs, (args.data, args.unknown))
     request = _request(args.runs, data, unknown, args.corruptions, args.mixup_inference, args.calibrator)
     destinations = _destinations(request, args.save, args.out)
-    from mitjax.commands import compilation_cache  # JAX loads only now, so that mistakes are answered quickly.
+    from mitjax.commands import (
+        compilation_cache,  # JAX loads only now, so that mistakes are answered quickly.
+    )
 
     compilation_cache.use_cache()
     result = _evaluate(request, *destinations)
@@ -81,13 +94,19 @@ def _split_pairs(pairs: Sequence[str]) -> dict[str, str]:
     return paths
 
 
-def _request(runs: Any, data: Any, unknown: Any, corruptions: bool, partners: int | None, calibrator: Any) -> Request:
+def _request(
+    runs: Any, data: Any, unknown: Any, corruptions: bool, partners: int | None, calibrator: Any
+) -> Request:
     if not isinstance(calibrator, FittedCalibrator | None):
         calibrator = open_calibrator(calibrator)
-    return Request(find_runs(runs), named_paths(data), named_paths(unknown), corruptions, partners, calibrator)
+    return Request(
+        find_runs(runs), named_paths(data), named_paths(unknown), corruptions, partners, calibrator
+    )
 
 
-def _destinations(request: Request, save: PathLike | None, out: PathLike | None) -> tuple[Path | None, Path | None]:
+def _destinations(
+    request: Request, save: PathLike | None, out: PathLike | None
+) -> tuple[Path | None, Path | None]:
     folder, page = (None if path is None else user_path(path) for path in (save, out))
     inputs = [str(path) for path in (*request.data.values(), *request.unknown.values())]
     files = [page] if page else []
@@ -98,7 +117,9 @@ def _destinations(request: Request, save: PathLike | None, out: PathLike | None)
         outputs.check_output(file, (".html", ".htm") if file is page else (".npz",), inputs)
         for run in request.runs:
             if file.exists() and not run.is_remote and file.resolve().is_relative_to(run.path):
-                raise UserError(f"{file} is in the run {run}, and would be overwritten. Choose another place.")
+                raise UserError(
+                    f"{file} is in the run {run}, and would be overwritten. Choose another place."
+                )
     return folder, page
 
 

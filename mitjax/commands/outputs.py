@@ -36,4 +36,6 @@ def check_folder(path: Path) -> None:
     """For a folder that is created if it is missing."""
     nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"Cannot write into {path}: {nearest} is a file, or read-only. Choose another folder.")
+        raise UserError(
+            f"Cannot write into {path}: {nearest} is a file, or read-only. Choose another folder."
+        )

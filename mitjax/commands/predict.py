@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     output = parser.add_mutually_exclusive_group().add_argument
     output("--json", action="store_true", help="print a list of {file, label, confidence}")
     output("--csv", action="store_true", help="print CSV")
-    output("--out", type=user_path, metavar="OUT.csv", help="write CSV, or JSON to a .json, and print nothing")
+    output(
+        "--out", type=user_path, metavar="OUT.csv", help="write CSV, or JSON to a .json, and print nothing"
+    )
     arguments = parser.parse_intermixed_args(argv)
     return exit_status(lambda: _predict(arguments))
 
@@ -49,7 +51,9 @@ def _predict(arguments: argparse.Namespace) -> None:
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, and is {arguments.top}. Try --top 3.")
     if out:
-        outputs.check_output(out, (".csv", ".json"), [*judging.files_of(arguments.run), *filter(None, [arguments.calibrator])])
+        outputs.check_output(
+            out, (".csv", ".json"), [*judging.files_of(arguments.run), *filter(None, [arguments.calibrator])]
+        )
     calibrator = None if arguments.calibrator is None else open_calibrator(arguments.calibrator)
     files = [file for name in arguments.inputs for file in _find_images(name)]
     ranges = [header.level_range for header in images.measure(files)]
@@ -88,7 +92,9 @@ def _find_images(name: str) -> list[Path]:
     return files
 
 
-def _rows(files: Sequence[Path], decisions: Decisions, names: Sequence[str], top: int | None) -> Iterator[dict[str, Any]]:
+def _rows(
+    files: Sequence[Path], decisions: Decisions, names: Sequence[str], top: int | None
+) -> Iterator[dict[str, Any]]:
     for index, (file, p) in enumerate(zip(files, decisions.probabilities, strict=True)):
         row = {"file": str(file), "label": names[p.argmax()], "confidence": float(p.max())}
         ranked = (-p).argsort(kind="stable")
@@ -108,7 +114,9 @@ def _csv(rows: Sequence[dict[str, Any]]) -> str:
             flat |= {f"{key}_{rank}": value for key, value in choice.items()}
         if "set" in flat:
             flat["set"] = json.dumps(flat["set"], ensure_ascii=False)
-        return {key: as_cell(one_line(value)) if isinstance(value, str) else value for key, value in flat.items()}
+        return {
+            key: as_cell(one_line(value)) if isinstance(value, str) else value for key, value in flat.items()
+        }
 
     writer = csv.DictWriter(text := io.StringIO(), list(cells(rows[0])), lineterminator="\n")
     writer.writeheader()

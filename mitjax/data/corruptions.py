@@ -1,7 +1,8 @@
-"""Common corruptions of images, of the kinds that Hendrycks and Dietterich (2019) list. To add one, add a row.
+"""Common corruptions of images, of the kinds that Hendrycks and Dietterich (2019) list.
 
-The strengths are ours, and lengths are shares of the image's side, so a severity looks alike at any size. The
-package imagecorruptions does not fit: it refuses images under 32 pixels, and its lengths are in pixels.
+The strengths are ours. Lengths are shares of the image's side, so blur and weather look alike at any size.
+The package imagecorruptions does not fit: it refuses images under 32 pixels, and blurs by pixels.
+To add a corruption, write a function and add a row.
 """
 
 import dataclasses
@@ -64,7 +65,8 @@ def impulse_noise(image: np.ndarray, share: float, rng: Generator) -> np.ndarray
 
 def gaussian_blur(image: np.ndarray, width: float, _: Generator) -> np.ndarray:
     # A pixel counts as a square, so that a blur narrower than one still reaches its neighbours.
-    offsets = np.abs(np.arange(-len(image) // 4, len(image) // 4 + 1))
+    reach = int(4 * width * len(image)) + 1
+    offsets = np.arange(-reach, reach + 1)
     fine = np.linspace(-1, 1, 21)[:, None]
     kernel = ((1 - np.abs(fine)) * np.exp(-0.5 * ((offsets + fine) / (width * len(image))) ** 2)).sum(axis=0)
     for axis in (0, 1):
@@ -97,9 +99,12 @@ def contrast(image: np.ndarray, factor: float, _: Generator) -> np.ndarray:
 
 
 def pixelate(image: np.ndarray, scale: float, _: Generator) -> np.ndarray:
-    picture, side = Image.fromarray(_as_bytes(image)), max(1, int(scale * min(len(image), 64)))
-    small = picture.resize((side, side), Image.Resampling.BOX)
-    return np.asarray(small.resize(picture.size, Image.Resampling.NEAREST)) / 255
+    # By exact areas. Pillow's box filter would shift the picture wherever the cells do not divide it.
+    side, cells = len(image), max(1, int(scale * min(len(image), 64)))
+    edges = np.linspace(0, side, cells + 1, dtype=np.float32)[:, None]
+    overlaps = np.diff((edges - np.arange(side, dtype=np.float32)).clip(0, 1), axis=0)
+    blocky = overlaps.T @ overlaps * (cells / side)
+    return (blocky @ image.transpose(2, 0, 1) @ blocky).transpose(1, 2, 0)
 
 
 def jpeg(image: np.ndarray, quality: float, _: Generator) -> np.ndarray:

@@ -54,7 +54,9 @@ class ImageSet:
     def fingerprint(self, size: int, decoding: Decoding) -> str:
         """Tells sets of one name apart, from their classes and a few images."""
         sample = self.read(np.linspace(0, self.size - 1, _SAMPLED_IMAGES, dtype=int), size, decoding)
-        return hashlib.sha256(ascii((self.size, self.classes)).encode() + np.stack(sample).data).hexdigest()[:16]
+        return hashlib.sha256(ascii((self.size, self.classes)).encode() + np.stack(sample).data).hexdigest()[
+            :16
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,17 +87,21 @@ def open_set(
         if is_disk_full(error):
             raise
         form = "a folder of images for each class" if is_labelled else "images"
-        raise UserError(f"Cannot read {path}: {error}.\nGive a folder or archive with {form}, or an .npz.") from error
+        raise UserError(
+            f"Cannot read {path}: {error}.\nGive a folder or archive with {form}, or an .npz."
+        ) from error
 
     if not is_labelled:
         known = sorted(set(found.classes or ()).intersection(class_names))
-        warnings = [f"Its images count as unknown, though some have a class of the model: {shortlist(known)}."]
+        warnings = [
+            f"Its images count as unknown, though some have a class of the model: {shortlist(known)}."
+        ]
         return dataclasses.replace(found, classes=None, warnings=[*found.warnings, *warnings[: len(known)]])
     if strangers := sorted(set(found.classes or ()) - set(class_names)):
         raise UserError(
-            f"{path} has the class {shortlist(strangers)}, which the model lacks. Classes are matched by name, "
-            f"and the model's are {shortlist(class_names)}. Rename or remove it, or give its images with "
-            "--unknown. An .npz names its classes in `class_names`."
+            f"{path} has the class {shortlist(strangers)}, which the model lacks. Classes are matched by "
+            f"name, and the model's are {shortlist(class_names)}. Rename or remove it, or give its images "
+            "with --unknown. An .npz names its classes in `class_names`."
         )
     return found
 
@@ -169,7 +175,9 @@ def _class_parent(folder: Path, known: Sequence[str]) -> tuple[Path, str | None]
             split = _best({layout.split_of(each.name): each for each in named})
             folder, *rivals = (each for each in named if layout.split_of(each.name) == split)
             if rivals:
-                raise ValueError(f"both {folder.name} and {rivals[0].name} stand for its {split} split; give one")
+                raise ValueError(
+                    f"both {folder.name} and {rivals[0].name} stand for its {split} split; give one"
+                )
         elif len(folders) == 1 and listing.plain_name(folders[0]) not in known and inner(folders[0]):
             folder = folders[0]
         else:

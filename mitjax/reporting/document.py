@@ -123,7 +123,9 @@ def _cost_table(section: Section, backbone: str, baseline: str) -> Table:
 def _evaluation_table(methods: Mapping[str, Seeds]) -> Table:
     columns = [["Method", *methods], ["Seeds", *(str(len(seeds.runs)) for seeds in methods.values())]]
     for key, metric in shown_metrics().items():
-        columns.append([metric.title, *(_mean_and_spread(seeds, key, metric.unit, None) for seeds in methods.values())])
+        columns.append(
+            [metric.title, *(_mean_and_spread(seeds, key, metric.unit, None) for seeds in methods.values())]
+        )
     return _without_empty(columns)
 
 

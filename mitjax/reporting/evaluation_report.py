@@ -46,7 +46,8 @@ def _about_the_model(result: Result) -> str:
         return f"{model}, with the saved calibrator {result['calibrator']!r}."
     if not result["calibrator"]:
         return f"{model}, not calibrated."
-    return f"{model}, with the temperature {number(first['temperature'])} from {first['n_val']:,} validation rows."
+    temperature = number(first["temperature"])
+    return f"{model}, with the temperature {temperature} from {first['n_val']:,} validation rows."
 
 
 def _metrics(summary: Summary) -> dict[str, Metric]:
@@ -77,7 +78,9 @@ def _promises(sets: Mapping[str, Summary]) -> Iterator[Block]:
     if rule := first["sets"]:
         found = [summary["sets"] for summary in sets.values()]
         scope = " of each class" * rule["per_class"]
-        columns[f"Coverage (promised {100 * rule['target']:g}%{scope})"] = [_kept(each, "coverage") for each in found]
+        columns[f"Coverage (promised {100 * rule['target']:g}%{scope})"] = [
+            _kept(each, "coverage") for each in found
+        ]
         columns["Set size"] = [f"{each['mean_size']:.2f}" for each in found]
     if rule := first["abstention"]:
         found = [summary["abstention"] for summary in sets.values()]
@@ -85,7 +88,10 @@ def _promises(sets: Mapping[str, Summary]) -> Iterator[Block]:
         columns[f"Error (promised {100 * rule['max_error']:g}%)"] = [_kept(each, "error") for each in found]
     if len(columns) > 1:
         yield Heading(2, "The calibrator's promises")
-        yield Paragraph("They are made for images like the validation images. One is broken if it misses by more than chance.")
+        yield Paragraph(
+            "They are made for images like the validation images. One is broken if it misses by more than "
+            "chance."
+        )
         yield Table([list(columns), *map(list, zip(*columns.values(), strict=True))])
 
 
@@ -96,13 +102,22 @@ def _kept(rule: Mapping[str, Any], key: str) -> str:
 def _unknown(unknown: Mapping[str, Summary], known: str) -> Iterator[Block]:
     yield Heading(2, "Images of no known class")
     yield Paragraph(
-        f"AUROC is the chance that an image of {known!r} gets a higher confidence than an unknown one; 50% is "
-        "guessing. FPR95 is the share of unknown images that pass a threshold which 95% of known ones pass."
+        f"AUROC is the chance that an image of {known!r} gets a higher confidence than an unknown one; "
+        "50% is guessing. FPR95 is the share of unknown images that pass a threshold which 95% of known ones "
+        "pass."
     )
     has_rule = next(iter(unknown.values()))["accepted"] is not None
     head = ["Set", "Images", "AUROC", "+/-", "FPR95", "Mean confidence", *["Accepted"] * has_rule]
     keys = ["auroc", "auroc_standard_error", "fpr95", "mean_confidence", *["accepted"] * has_rule]
-    yield Table([head, *([name, f"{each['n']:,}", *(percent(each[key]) for key in keys)] for name, each in unknown.items())])
+    yield Table(
+        [
+            head,
+            *(
+                [name, f"{each['n']:,}", *(percent(each[key]) for key in keys)]
+                for name, each in unknown.items()
+            ),
+        ]
+    )
 
 
 def _corruptions(result: Result, has_plots: bool) -> Iterator[Block]:
@@ -110,8 +125,12 @@ def _corruptions(result: Result, has_plots: bool) -> Iterator[Block]:
     clean = sets[about["set"]]
     by_kind = {kind: [sets[name] for name in names] for kind, names in about["sets"].items()}
     yield Heading(2, f"Corruptions of {about['set']!r}")
-    yield Paragraph(f"The means of {len(by_kind)} corruptions. They are mitjax's own, and not those of CIFAR-10-C.")
-    yield _figures("Severity", {"none": clean} | {str(each["severity"]): each for each in about["by_severity"]})
+    yield Paragraph(
+        f"The means of {len(by_kind)} corruptions. They are mitjax's own, and not those of CIFAR-10-C."
+    )
+    yield _figures(
+        "Severity", {"none": clean} | {str(each["severity"]): each for each in about["by_severity"]}
+    )
     stage = findings.last_stage(clean)
     if has_plots:
         from mitjax.calibration.plots import render  # Matplotlib is slow to import.
@@ -120,11 +139,20 @@ def _corruptions(result: Result, has_plots: bool) -> Iterator[Block]:
         figure = by_corruption(clean, by_kind, about["by_severity"], stage)
         yield Picture("Accuracy and ECE against severity", render(figure, "png"))
     scaled = "Calibrated " * (stage == AFTER)
-    yield from _by_severity("Accuracy", {kind: [percent(s[stage + "accuracy"]) for s in each] for kind, each in by_kind.items()})
-    yield from _by_severity(f"{scaled}ECE", {kind: [percent(s[stage + "ece"]) for s in each] for kind, each in by_kind.items()})
-    for title, rule, key in (("Coverage", "sets", "coverage"), ("Error when accepted", "abstention", "error")):
+    yield from _by_severity(
+        "Accuracy", {kind: [percent(s[stage + "accuracy"]) for s in each] for kind, each in by_kind.items()}
+    )
+    yield from _by_severity(
+        f"{scaled}ECE", {kind: [percent(s[stage + "ece"]) for s in each] for kind, each in by_kind.items()}
+    )
+    for title, rule, key in (
+        ("Coverage", "sets", "coverage"),
+        ("Error when accepted", "abstention", "error"),
+    ):
         if clean[rule]:
-            yield from _by_severity(title, {kind: [_kept(s[rule], key) for s in each] for kind, each in by_kind.items()})
+            yield from _by_severity(
+                title, {kind: [_kept(s[rule], key) for s in each] for kind, each in by_kind.items()}
+            )
 
 
 def _by_severity(title: str, cells: Mapping[str, Sequence[str]]) -> Iterator[Block]:

@@ -68,9 +68,15 @@ class Section:
             is_shared = len({other.fingerprint for other in keys if other.set == key.set}) > 1
             title = f"{key.set} (images {key.fingerprint or 'of the run'})" if is_shared else key.set
             for method, seeds in column.items():
-                found = [dataclasses.replace(run, results=run.evaluated[key]) for run in seeds.runs if key in run.evaluated]
+                found = [
+                    dataclasses.replace(run, results=run.evaluated[key])
+                    for run in seeds.runs
+                    if key in run.evaluated
+                ]
                 if found:
-                    tables.setdefault(title, {})[", ".join(filter(None, (method, key.variant)))] = Seeds(found)
+                    tables.setdefault(title, {})[", ".join(filter(None, (method, key.variant)))] = Seeds(
+                        found
+                    )
         return tables
 
     def rank(self, method: str, backbone: str, key: str, better: Better) -> int | None:

@@ -75,7 +75,10 @@ def _evaluation_rows(section: Section) -> Iterator[dict[str, Any]]:
                 names = section.title, section.dataset, backbone, method, "evaluation", len(seeds.runs)
                 row: dict[str, Any] = dict(zip(_NAMES, names, strict=True)) | {"set": name}
                 for key, metric in shown_metrics().items():
-                    row |= {key: _scaled(seeds.mean(key), metric.unit), f"{key}_sd": _scaled(seeds.spread(key), metric.unit)}
+                    row |= {
+                        key: _scaled(seeds.mean(key), metric.unit),
+                        f"{key}_sd": _scaled(seeds.spread(key), metric.unit),
+                    }
                 yield row
 
 

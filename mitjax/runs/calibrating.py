@@ -109,7 +109,9 @@ def calibrate(
         )
     calibrator = _fit(model, rows, request, run) if rows else None
     policy = calibrator.policy if calibrator else None
-    summary, stages, _ = assess(model.test, model.val, policy if model.val else None, num_bins, model.class_names)
+    summary, stages, _ = assess(
+        model.test, model.val, policy if model.val else None, num_bins, model.class_names
+    )
     if policy and not model.val:
         summary["warnings"][:0] = policy.warnings
     if policy and AFTER in stages and isinstance(model.test, Predictions):

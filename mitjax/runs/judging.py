@@ -77,7 +77,11 @@ def run_of(source: Source) -> RunFolder | None:
 def runs_in(folder: RunFolder) -> list[RunFolder]:
     """The run itself, or the seeds of one model below it."""
     is_folder = not folder.holds_run() and folder.path.is_dir()
-    runs = [each for each in _walk(folder, set(), _MAX_DEPTH) if isinstance(each, RunFolder)] if is_folder else []
+    runs = (
+        [each for each in _walk(folder, set(), _MAX_DEPTH) if isinstance(each, RunFolder)]
+        if is_folder
+        else []
+    )
     for run in runs[1:]:
         _check_same_recipe(runs[0], run)
     return runs or [folder]

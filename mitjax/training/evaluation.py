@@ -37,7 +37,9 @@ def evaluate(predict: Predictor, sets: Mapping[str, Images]) -> dict[str, np.nda
     return {name: logits_of(predict, images) for name, images in sets.items()}
 
 
-def logits_of(predict: Predictor, split: Images, on_images: Callable[[int], object] = lambda count: None) -> np.ndarray:
+def logits_of(
+    predict: Predictor, split: Images, on_images: Callable[[int], object] = lambda count: None
+) -> np.ndarray:
     devices = predict.devices
     batch_size = len(devices) * math.ceil(predict.batch_size / len(devices))
 

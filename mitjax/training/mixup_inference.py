@@ -45,7 +45,10 @@ class _Mixes:
         return len(self.rows)
 
     def images(self, positions: np.ndarray) -> np.ndarray:
-        own, partners = self.own.images(self.rows[positions]), self.partners.images(self.partner_rows[positions])
+        own, partners = (
+            self.own.images(self.rows[positions]),
+            self.partners.images(self.partner_rows[positions]),
+        )
         return np.float32(LAMBDA) * own + np.float32(1 - LAMBDA) * partners
 
 

@@ -54,7 +54,8 @@ def read(files: Sequence[Path], sizes: SizeRange) -> Contents:
 def read_splits(files: Mapping[str, Path], *, needs_labels: bool) -> dict[str, NamedSplit]:
     """For evaluation, which needs no training split, and takes each image's class by name."""
     image_keys, label_keys = (
-        by_split(files, functools.partial(_split_of, kind=kind), needs_train=False) for kind in (_IMAGES, _LABELS)
+        by_split(files, functools.partial(_split_of, kind=kind), needs_train=False)
+        for kind in (_IMAGES, _LABELS)
     )
     if len(files) == 1 and not needs_labels:
         image_keys = {"test": next(iter(files))}
@@ -66,7 +67,9 @@ def read_splits(files: Mapping[str, Path], *, needs_labels: bool) -> dict[str, N
     def read_split(split: str) -> NamedSplit:
         pixels, classes = _images(files[image_keys[split]]), None
         if needs_labels and len(pixels):
-            names, numbers = _number_classes({"train": _labels(files[label_keys[split]], len(pixels))}, listed)
+            names, numbers = _number_classes(
+                {"train": _labels(files[label_keys[split]], len(pixels))}, listed
+            )
             classes = [names[number] for number in numbers["train"]]
         return NamedSplit(len(pixels), functools.partial(mapped.take, pixels), classes)
 

@@ -135,9 +135,7 @@ def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
 def _one_for_each_split(folders: list[Path]) -> dict[str, Path]:
     """A bare name wins, so that `train_extra` does not compete with `train`."""
     taken = {split_of(each.name) for each in folders if _has_bare_name(each)}
-    rivals = {
-        each.name: each for each in folders if _has_bare_name(each) or split_of(each.name) not in taken
-    }
+    rivals = {each.name: each for each in folders if _has_bare_name(each) or split_of(each.name) not in taken}
     return {split: rivals[name] for split, name in by_split(rivals, split_of).items()}
 
 

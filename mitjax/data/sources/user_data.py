@@ -26,7 +26,9 @@ class SizeRange(NamedTuple):
         return int(np.clip(round(side), self.least, self.most))
 
 
-def by_split(names: Iterable[str], split_of: Callable[[str], str | None], needs_train: bool = True) -> dict[str, str]:
+def by_split(
+    names: Iterable[str], split_of: Callable[[str], str | None], needs_train: bool = True
+) -> dict[str, str]:
     """{"train": the name that stands for it, ...}, for the splits that are there."""
     found: dict[str, str] = {}
     for name in names:

@@ -19,7 +19,7 @@ from mitjax.formats import writing
 from mitjax.formats.fitted import FittedCalibrator
 from mitjax.runs.evaluating import stored
 from mitjax.runs.evaluating.members import Member, check_ensemble
-from mitjax.runs.evaluating.request import OWN_TEST_SET, Request
+from mitjax.runs.evaluating.request import Request
 from mitjax.runs.evaluating.scoring import Scorer
 from mitjax.runs.folder import results_fingerprint
 
@@ -52,13 +52,17 @@ def evaluate(request: Request, save: Path | None = None) -> dict[str, Any]:
             for name in request.names:
                 bar.set_description(ascii(name)[1:-1], refresh=False)
                 logits = scorer.logits(name)
-                labels, ids = _rows(sets.get(request.labelled[0] if name in request.corrupted else name), first)
+                labels, ids = _rows(
+                    sets.get(request.labelled[0] if name in request.corrupted else name), first
+                )
                 figures[name] = _judge(logits, labels, fit, names, name not in request.corrupted)
                 if save:
                     save.mkdir(parents=True, exist_ok=True)
                     splits = {"test": (logits, labels, ids)} | ({} if labels is None else {"val": val})
                     writing.save_logits(save / f"{name}.npz", names, splits)
-        fingerprints = {name: each.fingerprint(first.run.image_size, first.run.decoding) for name, each in sets.items()}
+        fingerprints = {
+            name: each.fingerprint(first.run.image_size, first.run.decoding) for name, each in sets.items()
+        }
 
     known = figures[request.labelled[0]].confidence
     result = {
@@ -97,7 +101,9 @@ def _rows(found: ImageSet | None, member: Member) -> tuple[np.ndarray | None, Se
     return None if found.classes is None else found.labels(member.run.class_names), found.ids
 
 
-def _fit(logits: np.ndarray, labels: np.ndarray, given: FittedCalibrator | None, names: Sequence[str]) -> _Fit:
+def _fit(
+    logits: np.ndarray, labels: np.ndarray, given: FittedCalibrator | None, names: Sequence[str]
+) -> _Fit:
     val = from_logits(logits, labels) if len(labels) else None
     if given:
         return _Fit(val, given.policy)
@@ -109,16 +115,28 @@ class _Judged(NamedTuple):
     confidence: np.ndarray
 
 
-def _judge(logits: np.ndarray, labels: np.ndarray | None, fit: _Fit, names: Sequence[str], by_class: bool) -> _Judged:
+def _judge(
+    logits: np.ndarray, labels: np.ndarray | None, fit: _Fit, names: Sequence[str], by_class: bool
+) -> _Judged:
     test = from_logits(logits, np.zeros(len(logits), int) if labels is None else labels)
     if labels is None:
-        confidence = test.calibrated_rows(fit.policy.log_probabilities, 1).confidence if fit.policy else test.confidence
+        confidence = (
+            test.calibrated_rows(fit.policy.log_probabilities, 1).confidence
+            if fit.policy
+            else test.confidence
+        )
         rule = fit.policy.accept_rule if fit.policy else None
         accepted = float(rule.accepts(confidence).mean()) if rule else None
-        return _Judged({"n": len(test), "mean_confidence": float(confidence.mean()), "accepted": accepted}, confidence)
+        return _Judged(
+            {"n": len(test), "mean_confidence": float(confidence.mean()), "accepted": accepted}, confidence
+        )
 
     summary, stages, _ = assess(test, fit.val, fit.policy, NUM_BINS, names)
-    summary |= decisions.measure_policy(fit.policy, test, stages[AFTER]) if fit.policy else decisions.describe_policy(None)
+    summary |= (
+        decisions.measure_policy(fit.policy, test, stages[AFTER])
+        if fit.policy
+        else decisions.describe_policy(None)
+    )
     if not by_class:  # Over fifty sets of a thousand classes would make the results too large to read.
         summary |= {"classes": None, "positive_class": None}
     return _Judged(summary, stages.get(AFTER, stages[BEFORE]).confidence)
@@ -143,7 +161,9 @@ def _corruptions(request: Request, summaries: Mapping[str, Any]) -> dict[str, An
     return {"set": request.labelled[0], "sets": by_kind, "by_severity": by_severity}
 
 
-def _warnings(request: Request, members: Sequence[Member], sets: Mapping[str, ImageSet], fit: _Fit) -> Iterator[str]:
+def _warnings(
+    request: Request, members: Sequence[Member], sets: Mapping[str, ImageSet], fit: _Fit
+) -> Iterator[str]:
     first = members[0].run
     is_plain = len(members) == 1 and not request.mixup_inference
     if is_plain and not request.calibrator:
@@ -156,7 +176,7 @@ def _warnings(request: Request, members: Sequence[Member], sets: Mapping[str, Im
     if fitted_on and not (is_plain and fitted_on == results_fingerprint(first.results)):
         yield (
             "The calibrator was fitted on other logits than these, so its confidences and guarantees do not "
-            f"hold. Write them with --save DIR, and fit one with `mitjax calibrate DIR/{OWN_TEST_SET}.npz --save`."
+            "hold. Write them with --save DIR, and fit one with `mitjax calibrate DIR/NAME.npz --save`."
         )
     trained_on = members[0].config.data.path
     for name, found in sets.items():
@@ -164,6 +184,6 @@ def _warnings(request: Request, members: Sequence[Member], sets: Mapping[str, Im
         path = request.data.get(name)
         if path and trained_on and found.split != "test" and path.resolve() == Path(trained_on).resolve():
             yield (
-                f"The set {name!r} holds images that trained or calibrated the model, so its figures look too "
-                "good. Leave --data out for the run's own test split."
+                f"The set {name!r} holds images that trained or calibrated the model, so its figures look "
+                "too good. Leave --data out for the run's own test split."
             )

@@ -84,14 +84,16 @@ def check_ensemble(members: Sequence[Member], splits: Sequence[str]) -> None:
         if other.run.class_names != first.run.class_names:
             raise UserError(
                 f"An ensemble's runs must share their classes. {first.folder} has "
-                f"{shortlist(first.run.class_names)}, and {other.folder} has {shortlist(other.run.class_names)}."
+                f"{shortlist(first.run.class_names)}, and {other.folder} has "
+                f"{shortlist(other.run.class_names)}."
             )
         for split in splits:
             if not first.shares_rows(other, split):
                 title = {"val": "validation"}.get(split, split)
                 raise UserError(
-                    f"An ensemble's runs must share their {title} rows, and {first.folder} and {other.folder} "
-                    "do not. Train them on the same data, with the same data.split_seed and sizes of splits."
+                    f"An ensemble's runs must share their {title} rows, and {first.folder} and "
+                    f"{other.folder} do not. Train them on the same data, with the same data.split_seed and "
+                    "sizes of splits."
                 )
 
 
@@ -108,5 +110,7 @@ def predictors(members: Sequence[Member], most_images: int) -> list[Predictor]:
         if key not in compiled:
             compiled[key] = map_classify(classify, devices)
         bound = functools.partial(compiled[key], devices.replicate(weights))
-        found.append(Predictor(bound, devices, min(per_device * len(devices), most_images), len(run.class_names)))
+        found.append(
+            Predictor(bound, devices, min(per_device * len(devices), most_images), len(run.class_names))
+        )
     return found

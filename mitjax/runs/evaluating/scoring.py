@@ -39,7 +39,10 @@ class Scorer:
             sizes.append(len(first.test.labels))
         sizes += [sizes[0] if request.data else len(first.test.labels)] * len(self._corrupted)
         if self._partners:
-            sizes = [len(first.val.labels), *(self._partners * size for size in (*sizes, len(first.val.labels)))]
+            sizes = [
+                len(first.val.labels),
+                *(self._partners * size for size in (*sizes, len(first.val.labels))),
+            ]
         self.num_passes = len(members) * sum(sizes)
         self._predictors = predictors(members, max(sizes)) if sizes else []
         self.on_images: Callable[[int], object] = lambda count: None

@@ -54,7 +54,8 @@ def _follow(graph: Graph, traced: Any, inputs: Sequence[Value]) -> list[Value]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(atom: Any) -> Value:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
+        is_literal = isinstance(atom, core.Literal)
+        return np.asarray(atom.val, atom.aval.dtype) if is_literal else known[atom]
 
     for equation in jaxpr.eqns:
         if not equation.outvars:  # Such as a print.

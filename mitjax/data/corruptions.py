@@ -99,12 +99,12 @@ def contrast(image: np.ndarray, factor: float, _: Generator) -> np.ndarray:
 
 
 def pixelate(image: np.ndarray, scale: float, _: Generator) -> np.ndarray:
-    # By exact areas. Pillow's box filter would shift the picture wherever the cells do not divide it.
     side, cells = len(image), max(1, int(scale * min(len(image), 64)))
-    edges = np.linspace(0, side, cells + 1, dtype=np.float32)[:, None]
-    overlaps = np.diff((edges - np.arange(side, dtype=np.float32)).clip(0, 1), axis=0)
-    blocky = overlaps.T @ overlaps * (cells / side)
-    return (blocky @ image.transpose(2, 0, 1) @ blocky).transpose(1, 2, 0)
+    starts = np.arange(cells) * side // cells
+    widths = np.diff(starts, append=side)
+    for _turn in range(2):
+        image = (np.add.reduceat(image, starts) / widths[:, None, None]).repeat(widths, axis=0).swapaxes(0, 1)
+    return image
 
 
 def jpeg(image: np.ndarray, quality: float, _: Generator) -> np.ndarray:

@@ -96,6 +96,8 @@ def _promises(sets: Mapping[str, Summary]) -> Iterator[Block]:
 
 
 def _kept(rule: Mapping[str, Any], key: str) -> str:
+    if rule[key] is None:
+        return "none accepted"
     return f"{percent(rule[key])} {'holds' if rule['holds'] else 'BROKEN'}"
 
 

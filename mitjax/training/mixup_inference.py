@@ -14,7 +14,8 @@ import numpy as np
 
 from mitjax.data.source import Images
 
-LAMBDA = 0.5
+# On the validation images of one small MIT-A model, 0.5 cost 14 points of accuracy and 0.8 under one.
+LAMBDA = 0.8
 
 _MIXES_AT_ONCE = 2**14
 

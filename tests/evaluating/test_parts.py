@@ -28,7 +28,7 @@ def as_split(pixels):
 
 
 def photos(size, count=4):
-    picture = Image.fromarray(load_sample_image("china.jpg"))
+    picture = Image.fromarray(load_sample_image("china.jpg")[:, :427])
     return np.stack([picture.rotate(90 * turn).resize((size, size)) for turn in range(count)])
 
 
@@ -79,8 +79,8 @@ def test_mixup_inference_of_a_square_has_its_closed_form():
         return images.images(np.arange(len(images))).reshape(-1, 1).astype(float) ** 2
 
     pair = as_split(np.uint8([10, 30]).reshape(2, 1, 1, 1))
-    # Each has only the other for a partner: (20² − b² / 2) / ½.
-    assert mixup_logits(squares, pair, pair, squares(pair), 7).ravel().tolist() == [-100, 700]
+    # Each has only the other for a partner: (14² − 0.2·30²) / 0.8, and (26² − 0.2·10²) / 0.8.
+    assert mixup_logits(squares, pair, pair, squares(pair), 7).ravel() == approx([20, 820], abs=1e-3)
 
 
 def opened(tmp_path, path, is_labelled=True):

@@ -73,8 +73,8 @@ class Member:
             return data_of_finished(self.config, self.folder)
         except UserError as error:
             raise UserError(
-                f"This needs the data on which {self.folder} was trained. {error}\nPut it back, or give "
-                "other images with --data and leave --mixup-inference out."
+                f"This needs the data on which {self.folder} was trained. {error}\nPut it back, and run "
+                "this from where training ran. Or give other images with --data, without --mixup-inference."
             ) from error
 
 

@@ -44,7 +44,7 @@ h2 { border-bottom: 2px solid #1f5fa8; margin-top: 2.5rem }
 h3 { font-size: 1rem; margin: 1.6rem 0 .3rem }
 h1, h2, h3, p, li, figcaption { overflow-wrap: anywhere }
 p { max-width: 52rem }
-div { overflow: auto; max-height: 52rem; width: fit-content; max-width: 100% }
+div { overflow: auto; max-height: 52rem; width: fit-content; max-width: 100%; margin-bottom: 1.2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #dde1e6 }
 th { background: #f1f3f6; position: sticky; top: 0 }

@@ -28,14 +28,15 @@ def as_split(pixels):
 
 
 def photos(size, count=4):
-    picture = Image.fromarray(load_sample_image("china.jpg")[:, :427])
-    return np.stack([picture.rotate(90 * turn).resize((size, size)) for turn in range(count)])
+    picture = Image.fromarray(load_sample_image("china.jpg"))
+    corners = np.random.default_rng(0).integers((380, 170), size=(count, 2)).tolist()
+    return np.stack([picture.resize((size, size), box=(x, y, x + 256, y + 256)) for x, y in corners])
 
 
 @pytest.mark.parametrize("name", CORRUPTIONS)
 @pytest.mark.parametrize("size", [8, 33, 96])
 def test_each_severity_changes_a_photo_more_than_the_last(name, size):
-    clean, everything = photos(size), np.arange(4)
+    clean, everything = photos(size, 24), np.arange(24)
     copies = [Corrupted(as_split(clean), name, severity).images(everything) for severity in SEVERITIES]
     assert {(copy.shape, copy.dtype.name) for copy in copies} == {(clean.shape, "uint8")}
     changes = [np.mean((copy - clean.astype(float)) ** 2) for copy in copies]

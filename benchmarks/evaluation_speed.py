@@ -57,9 +57,8 @@ def main() -> None:
     print("| | Seconds | Ratio |\n|---|--:|--:|")
     for name, own in zip(jobs, seconds.T, strict=True):
         ratios = own / seconds[:, 0]
-        print(
-            f"| {name} | {np.median(own):.1f} | {np.median(ratios):.2f} ({ratios.min():.2f}–{ratios.max():.2f}) |"
-        )
+        spread = f"{ratios.min():.2f}–{ratios.max():.2f}"
+        print(f"| {name} | {np.median(own):.1f} | {np.median(ratios):.2f} ({spread}) |")
 
 
 if __name__ == "__main__":

@@ -43,19 +43,21 @@ def class_figures(
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def positive_class(classes: Sequence[Mapping[str, Any]], stages: Mapping[str, Rows]) -> dict[str, Any] | None:
-    """Of two classes, the second: its figures, and the occupied bins of its reliability curve."""
+def positive_class(
+    classes: Sequence[Mapping[str, Any]], stages: Mapping[str, Rows], index: int
+) -> dict[str, Any] | None:
+    """Of two classes, that one's figures, and the occupied bins of its reliability curve."""
     if len(classes) != 2:
         return None
     curves = {
         f"{prefix}reliability": [
             {"n": round(count), "mean_probability": claimed / count, "true_rate": hits / count}
-            for count, claimed, hits in np.array(rows.by_class)[:, 1].T.tolist()
+            for count, claimed, hits in np.array(rows.by_class)[:, index].T.tolist()
             if count
         ]
         for prefix, rows in stages.items()
     }
-    return {**classes[1], **curves}
+    return {**classes[index], **curves}
 
 
 def shares(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:

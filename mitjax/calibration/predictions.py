@@ -148,6 +148,8 @@ class ModelPredictions:
     assumed: list[str]
     warnings: list[str]
     ids: np.ndarray | None = None  # of the test rows, as strings
+    lone_class: str | None = None  # whose score it is, if two classes have only one
+    positive: int = 1  # of two classes
 
     def in_order_of(self, other: "ModelPredictions") -> "ModelPredictions":
         """With the test rows in the other's order, if both have the same ids, each once."""

@@ -54,6 +54,7 @@ def assess(
     policy: Policy | None,
     num_bins: int,
     class_names: Sequence[str] | None = None,
+    positive: int = 1,
 ) -> Assessment:
     """`policy` was fitted on `val`, or on other rows than the test rows."""
     checks.check_num_bins(num_bins)
@@ -87,7 +88,7 @@ def assess(
         "verdict": _verdict(summary, unscaled_floor),
         "warnings": about_predictions + about_the_figures,
         "figure_warnings": about_the_figures,
-        "positive_class": classes.positive_class(by_class, stages),
+        "positive_class": classes.positive_class(by_class, stages, positive),
         "classes": by_class or None,
     }
     return Assessment(summary, stages, policy)

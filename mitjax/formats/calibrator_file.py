@@ -29,6 +29,7 @@ class Inputs(NamedTuple):
     Attributes:
         zero: What a probability of 0 counted as in the fit.
         run: The fingerprint of the run on which it was fitted, if it was fitted on one.
+        lone_class: If it was fitted on one score for two classes, the class of that score.
     """
 
     kind: str
@@ -36,6 +37,7 @@ class Inputs(NamedTuple):
     class_names: Sequence[str] | None
     zero: float
     run: str | None = None
+    lone_class: str | None = None
 
 
 def write(path: Path, policy: Policy, inputs: Inputs) -> None:
@@ -85,11 +87,12 @@ def read(path: Path) -> tuple[Policy, Inputs]:
 
 
 def _inputs(content: dict[str, Any]) -> Inputs:
-    inputs = Inputs(*(content[key] for key in Inputs._fields))
+    inputs = Inputs(*((Inputs._field_defaults | content)[key] for key in Inputs._fields))
     count, names = inputs.num_classes, inputs.class_names
     _require(inputs.kind in KINDS, "kind")
     _require(isinstance(count, int) and 2 <= count < 2**24, "num_classes")
     _require(names is None or (_is_texts(names) and len(set(names)) == len(names) == count), "class_names")
+    _require(inputs.lone_class in (None, *(names or ("0", "1"))), "lone_class")
     _require(0 < inputs.zero < 1, "zero")
     return inputs
 

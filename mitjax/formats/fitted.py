@@ -98,8 +98,14 @@ class FittedCalibrator:
         raise UserError(f"The calibrator {problem}. Fit one with `mitjax calibrate RUN --save`.")
 
     def read(self, source: Source, hints: Hints) -> Scores:
-        expected = {"expected_classes": self.inputs.num_classes, "expected_class_names": self.class_names}
-        return load_scores(source, hints, expected_kind=self.kind, **expected)  # type: ignore[arg-type]
+        return load_scores(
+            source,
+            hints,
+            expected_classes=self.inputs.num_classes,
+            expected_class_names=self.class_names,
+            expected_kind=self.kind,
+            expected_positive=self.inputs.lone_class,
+        )
 
     def decide(self, scores: np.ndarray) -> Decisions:
         """From scores that are known to be of the right kind and classes."""
@@ -124,10 +130,10 @@ class FittedCalibrator:
         xp, count = scores.__array_namespace__(), self.inputs.num_classes
         scores = scores.astype(xp.promote_types(scores.dtype, xp.float32))
         if count == 2 and scores.shape[1:] in ((), (1,)):
-            positive = scores.reshape(-1)
-            return xp.stack(
-                [1 - positive if self.kind == "probabilities" else xp.zeros_like(positive), positive], 1
-            )
+            own = scores.reshape(-1)
+            other = 1 - own if self.kind == "probabilities" else xp.zeros_like(own)
+            is_first = self.inputs.lone_class == names_of(self.class_names, 2)[0]
+            return xp.stack([own, other] if is_first else [other, own], 1)
         if scores.shape[1:] != (count,):
             raise UserError(f"The scores have the shape {scores.shape}. Give (rows, {count}).")
         return scores
@@ -150,7 +156,7 @@ def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy, run: st
         lowest = np.exp(val.gaps.min(axis=1), dtype=np.float64) * val.confidence
         zero = float(np.clip(lowest.min(), sys.float_info.min, zero))
     names: Sequence[str] | None = model.class_names and list(map(str, model.class_names))
-    return FittedCalibrator(policy, Inputs(model.kind, val.num_classes, names, zero, run))
+    return FittedCalibrator(policy, Inputs(model.kind, val.num_classes, names, zero, run, model.lone_class))
 
 
 def load_calibrator(path: str | os.PathLike[str]) -> FittedCalibrator:

@@ -12,7 +12,7 @@ from mitjax.calibration import predictions
 from mitjax.calibration.predictions import ZERO_PROBABILITY, ModelPredictions, Predictions, TopLabel
 from mitjax.errors import UserError
 from mitjax.formats.cells.opening import Source, as_path, is_path, open_sheet
-from mitjax.formats.cells.sheet import Sheet
+from mitjax.formats.cells.sheet import Headings, Sheet
 from mitjax.formats.meaning import columns, kinds, names, rows, values
 from mitjax.formats.meaning.decision import decide
 from mitjax.formats.meaning.hints import KINDS, LOGITS, Hints
@@ -87,6 +87,7 @@ def load_scores(
     expected_classes: int | None = None,
     expected_class_names: Sequence[str] | None = None,
     expected_kind: str | None = None,
+    expected_positive: str | None = None,
 ) -> Scores:
     """Scores that need no labels, with their columns in the order of the expected classes."""
     hints, name = hints or Hints(), str(source) if is_path(source) else "the arrays"
@@ -95,7 +96,9 @@ def load_scores(
         parts = _open(source, name, hints, files)
         sheet = _pop_first(parts, "test", "", "val")
         with _naming(name):
-            reading = decide(Question(sheet, hints, known, expected_kind, needs_label=False))
+            reading = decide(
+                Question(sheet, hints, known, expected_kind, expected_positive, needs_label=False)
+            )
             if reading.prediction is not None:
                 raise UserError(_ONLY_TOP)
             if expected_kind not in (None, reading.kind):
@@ -105,7 +108,8 @@ def load_scores(
                 )
             scores, _, classes = values.in_order(reading, sheet, known)
             ids = _ids(hints, len(scores), sheet)
-    return Scores(scores, reading.kind, classes, ids, _assumed(name, reading))
+    left_out = " The validation rows were left out." * ("val" in parts)
+    return Scores(scores, reading.kind, classes, ids, _assumed(name, reading) + left_out)
 
 
 def _labelled(
@@ -131,7 +135,7 @@ def _labelled(
             label, label_sheet = rows.labels_for(sheet, _pop_first(parts, split, "", *parts), hints)
 
     with _naming(f"{name} with the labels in {labels!s}" if is_path(labels) else name):
-        reading = decide(Question(sheet, hints, known, known_kind, label))
+        reading = decide(Question(sheet, hints, known, known_kind, like.lone_class if like else None, label))
         warnings = list(reading.warnings)
         found: TopLabel
         if reading.prediction is None:
@@ -146,7 +150,25 @@ def _labelled(
             raise UserError(_ONLY_TOP)
         ids = None if like else _ids(hints, len(found), sheet, label_sheet)
     assumed = [_assumed(name, reading)]
-    return ModelPredictions(name, found, None, classes, reading.kind, assumed, warnings, ids)
+    return ModelPredictions(
+        name,
+        found,
+        None,
+        classes,
+        reading.kind,
+        assumed,
+        warnings,
+        ids,
+        reading.positive,
+        _positive(reading, hints),
+    )
+
+
+def _positive(reading: Reading, hints: Hints) -> int:
+    """Of two classes, the one that a report is about: as asked, else `yes`, else the one with the score."""
+    natural = None if hints.positive or hints.classes else names.no_and_yes(reading.classes)
+    chosen = natural[1] if natural else reading.positive
+    return list(reading.classes).index(chosen) if chosen and chosen in reading.classes else 1
 
 
 def _suspicions(found: Predictions, scores: np.ndarray, reading: Reading, split: str) -> Iterator[str]:
@@ -173,6 +195,9 @@ def _ids(hints: Hints, num_rows: int, *sheets: Sheet) -> np.ndarray | None:
     found = [column for sheet in sheets for column in columns.ids(sheet, hints) if len(column) == num_rows]
     if hints.id_column is not None and not found and sheets[0].has_names:
         columns.find(sheets[0], hints.id_column, "id column")  # Raises, and suggests a name.
+    if not found and sheets[0].is_table and sheets[0].has_names:  # An index counts, unless it is fresh.
+        indices = [column for column in sheets[0].columns if names.is_index(column.name)]
+        found = [c for c in indices if not columns.counts_rows(c) and not columns.fractions(c) and len(c) > 3]
     return found[0].ids() if found else None
 
 
@@ -194,8 +219,11 @@ def _open(
         is_known = is_word and (names.is_id(cell) or bool(names.parse(cell).stem))
         return is_known or names.key(cell) in headings
 
+    def is_id(cell: str) -> bool:
+        return names.is_id(cell) or cell == hints.id_column
+
     with _naming(name):
-        return rows.splits(open_sheet(source, is_heading, files), hints)
+        return rows.splits(open_sheet(source, Headings(is_heading, is_id), files), hints)
 
 
 def _pop_first(parts: dict[str, Sheet], *choices: str) -> Sheet:

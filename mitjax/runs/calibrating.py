@@ -110,7 +110,7 @@ def calibrate(
     calibrator = _fit(model, rows, request, run) if rows else None
     policy = calibrator.policy if calibrator else None
     summary, stages, _ = assess(
-        model.test, model.val, policy if model.val else None, num_bins, model.class_names
+        model.test, model.val, policy if model.val else None, num_bins, model.class_names, model.positive
     )
     if policy and not model.val:
         summary["warnings"][:0] = policy.warnings
@@ -135,9 +135,11 @@ def calibrate(
 
 
 def _by_position(scores: Any, labels: Source | None) -> Any:
-    """Beside an array of labels, a data frame is an array of scores, whatever its columns are called."""
-    is_array = is_frame(scores) and labels is not None and not is_path(labels)
-    return np.asarray(scores) if is_array and np.asarray(scores).dtype.kind == "f" else scores
+    """Beside an array of labels, a data frame of floats is an array, whatever its columns are called."""
+    if not is_frame(scores) or labels is None or is_path(labels) or is_frame(labels):
+        return scores
+    are_floats = all(np.asarray(scores[name]).dtype.kind == "f" for name in scores.columns)
+    return np.asarray(scores) if are_floats else scores
 
 
 def _rows_to_fit(model: ModelPredictions) -> Predictions:

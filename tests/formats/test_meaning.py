@@ -344,7 +344,13 @@ def test_validation_classes_are_put_in_the_test_rows_order(saved):
 )
 def test_unlabelled_scores_come_in_the_expected_order(saved, columns, classes, expected):
     path, names = saved({"id": IDS} | columns), None if classes is None else classes.tolist()
-    found = load_scores(path, Hints(), expected_classes=expected.shape[1], expected_class_names=names)
+    found = load_scores(
+        path,
+        Hints(),
+        expected_classes=expected.shape[1],
+        expected_class_names=names,
+        expected_positive=names and names[1],
+    )
     assert (found.scores, found.kind) == (approx(expected), "probabilities")
     assert (found.class_names, found.ids.tolist()) == (names, IDS.tolist())
 

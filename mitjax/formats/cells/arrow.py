@@ -81,6 +81,11 @@ def read_parquet(file: IO[bytes]) -> Sheet:
 
 def read_frame(frame: object) -> Sheet:
     table = pa.table(frame)
+    # pandas stores an index of evenly spaced numbers as a description, and not as a column.
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and (index["name"] or index["start"]):
+            numbers = np.arange(index["start"], index["stop"], index["step"])
+            table = table.add_column(0, str(index["name"] or "index"), pa.array(numbers))
     return Sheet(list(filter(None, map(as_column, table.column_names, table.columns))), is_table=True)
 
 

@@ -8,7 +8,7 @@ import pathlib
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, cast
 
 import ml_dtypes
@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from mitjax.calibration import checks
 from mitjax.errors import UserError
 from mitjax.files import user_path
-from mitjax.formats.cells.sheet import Column, Sheet, check_size
+from mitjax.formats.cells.sheet import Column, Headings, Sheet, check_size
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | ArrayLike
 
@@ -62,8 +62,8 @@ def as_path(source: Source) -> pathlib.Path | epath.Path:
     return user_path(name)
 
 
-def open_sheet(source: Source, is_heading: Callable[[str], bool], files: contextlib.ExitStack) -> Sheet:
-    """`is_heading` tells a table's header from a title. The file stays open until `files` closes."""
+def open_sheet(source: Source, headings: Headings, files: contextlib.ExitStack) -> Sheet:
+    """The file stays open until `files` closes."""
     source = source._asdict() if hasattr(source, "_asdict") else source  # as Trainer.predict returns
     if isinstance(source, Mapping):
         return Sheet([Column(str(name), functools.partial(_plain, each)) for name, each in source.items()])
@@ -83,13 +83,13 @@ def open_sheet(source: Source, is_heading: Callable[[str], bool], files: context
         if magic.startswith(starts):
             raise UserError(refusal)
     if magic.startswith(b"\x93NUM"):
-        return open_sheet(_read_npy(file), is_heading, files)
+        return open_sheet(_read_npy(file), headings, files)
     if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _read_npz(file)
     from mitjax.formats.cells import arrow, tables  # Only tables need their libraries.
 
     with _noticing_damage():
-        return arrow.read_parquet(file) if magic.startswith(b"PAR1") else tables.read_text(file, is_heading)
+        return arrow.read_parquet(file) if magic.startswith(b"PAR1") else tables.read_text(file, headings)
 
 
 def _read_npy(file: IO[bytes]) -> np.ndarray:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import unicodedata
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,6 +78,13 @@ class Sheet:
     def take(self, rows: np.ndarray) -> "Sheet":
         columns, line = [column.take(rows) for column in self.columns], self.line
         return dataclasses.replace(self, columns=columns, line=line and (lambda row: line(rows[row])))
+
+
+class Headings(NamedTuple):
+    """What is known of a table's headings: which tell it from a title, and which stand above text."""
+
+    is_known: Callable[[str], bool]
+    is_text: Callable[[str], bool]
 
 
 def clean(text: str) -> str:

@@ -21,7 +21,7 @@ import pyarrow.csv
 
 from mitjax.errors import UserError
 from mitjax.formats.cells.arrow import NUMBER, as_column
-from mitjax.formats.cells.sheet import Sheet, check_size, clean
+from mitjax.formats.cells.sheet import Headings, Sheet, check_size, clean
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NO_SEPARATOR = "\x1f"
@@ -46,8 +46,8 @@ class _Body:
         return max(number for number, _ in itertools.islice(self.rows(), row + 1))
 
 
-def read_text(file: IO[bytes], is_heading: Callable[[str], bool]) -> Sheet:
-    text = _decoded(file)
+def read_text(file: IO[bytes], headings: Headings) -> Sheet:
+    text, is_heading = _decoded(file), headings.is_known
     head = list(itertools.islice(text, 100))
     separator = _separator([line for line in head if not _is_blank(line)], is_heading)
     head = [_squeezed(line, separator) for line in head]
@@ -61,8 +61,9 @@ def read_text(file: IO[bytes], is_heading: Callable[[str], bool]) -> Sheet:
         width = len(header)
 
     body = _body("".join(head[above:]), text, separator, width, above)
-    table = _parsed(body, [_is_plain_score(cells) for cells in zip(*rows[:5], strict=False)])
     names = header or [str(number + 1) for number in range(filled)]
+    tops = zip(names, *rows[:5], strict=False)
+    table = _parsed(body, [_is_plain_score(cells) and not headings.is_text(name) for name, *cells in tops])
     found = map(as_column, names, table.columns)
     return Sheet(list(filter(None, found)), is_table=True, has_names=bool(header), line=body.line)
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
 from mitjax.errors import UserError
 from mitjax.formats.cells.sheet import Column
 from mitjax.formats.meaning import columns, kinds, names
@@ -37,21 +39,40 @@ def label_columns(question: Question) -> list[Label]:
     scores = [columns.find(sheet, name, "score column") for name in hints.score_columns or ()]
     free = [column for column in question.free if column not in predicted + scores]
     if sheet.has_names:
-        found = columns.named(free, *names.LABEL_RANKS)
+        found = columns.named(free, *names.LABEL_RANKS) or _fractional_labels(free)
+        if len(found) == 1 and predicted and _is_a_feature(found[0], question, free, predicted[0]):
+            found = []
     else:
         found = [column for column in free if question.free[1:] and not columns.is_measured(column)]
     return [Label(column) for column in found] or _unnamed_labels(question, free, predicted)
+
+
+def _fractional_labels(free: Group) -> Group:
+    """Classes such as 1.5 or 25%, each of which has a column of scores."""
+    return [c for c in free if names.key(c.name) in names.LABELS and len(c.categories[0]) < len(free)]
+
+
+def _is_a_feature(label: Column, question: Question, free: Group, predicted: Column) -> bool:
+    """Whether a column called `class` or `y` lacks the predictions' classes, while another has them."""
+    if not question.sheet.is_table or names.key(label.name) in names.LABEL_RANKS[0]:
+        return False
+    best = columns.like(predicted, free)[:1]
+    is_unlike = not columns.agreement(label, predicted) and columns.width(label) == 1
+    return best not in ([], [label]) and (is_unlike or best[0] is _pycarets_target(question, predicted))
+
+
+def _pycarets_target(question: Question, predicted: Column) -> Column | None:
+    every = question.sheet.columns
+    return every[every.index(predicted) - 1] if predicted.name in ("Label", "prediction_label") else None
 
 
 def _unnamed_labels(question: Question, free: Group, predicted: Group) -> list[Label]:
     """Where no other column is named as the true label, it may be one that resembles the predictions."""
     sheet, hints = question.sheet, question.hints
     alike = columns.like(predicted[0], free) if predicted and sheet.is_table else []
-    if alike and predicted[0].name in ("Label", "prediction_label"):
-        before = sheet.columns[sheet.columns.index(predicted[0]) - 1]  # where PyCaret puts the target
-        if before in alike:
-            warning = f"{before.name!r} was taken as the label. If it is not, pass --label-column."
-            return [Label(before, warning=warning)]
+    if alike and (target := _pycarets_target(question, predicted[0])) and target in alike:
+        warning = f"{target.name!r} was taken as the label. If it is not, pass --label-column."
+        return [Label(target, warning=warning)]
     found = [Label(column, "No column is named as the true label.") for column in alike]
     if hints.prediction_column is None and predicted and predicted == pipeline_label(sheet):
         # A pipeline names its classes, so `score,label` with numbers and nothing else is a score of two.
@@ -92,8 +113,15 @@ def _usable(question: Question) -> Group:
     """The columns of numbers that have no other role. An array counts only under the name of a score."""
     free = [c for c in question.free if question.sheet.is_table or question.name(c).kind is not None]
     taken = columns.named(free, names.LABELS | names.PREDICTED | {"correct"})
-    taken += columns.ids(question.sheet, question.hints)
+    taken += columns.ids(question.sheet, question.hints) + lone_log_probability(question)
     return [c for c in free if question.names_a_class(c) or (c not in taken and columns.is_numeric(c))]
+
+
+def lone_log_probability(question: Question) -> Group:
+    """Several such columns are logits. One alone is neither a logit nor a probability."""
+    found = [column for column in question.free if question.name(column).is_log_probability]
+    is_lone = len(found) == 1 and columns.width(found[0]) == 1 and not question.hints.kind
+    return found if is_lone and columns.is_numeric(found[0]) and not (found[0].sample > 1e-3).any() else []
 
 
 def _ranked(question: Question, usable: Group) -> list[list[Group]]:
@@ -108,11 +136,18 @@ def _ranked(question: Question, usable: Group) -> list[list[Group]]:
             families[name(column).stem].append(column)
     for family in families.values():
         rank, groups = _of_family(question, family)
+        if rank == _PROVEN and _may_be_features(question, groups[0], singles):
+            rank = _OTHER
         ranks[rank] += groups
     # Where one model's scores are there in several forms, one form stands for all.
     typed = [group for group in ranks[_PROVEN] if name(group[0]).kind]
     ranks[_PROVEN] = [group for group in typed if name(group[0]).kind == wanted] or typed or ranks[_PROVEN]
 
+    singles = [
+        c
+        for c in singles
+        if question.names_a_class(c) or names.NOT_SCORES.isdisjoint(names.words(c.name)[-1:])
+    ]
     measured = list(filter(columns.is_measured, singles))
     bounded = list(filter(_lies_in_unit_range, measured))
     plain = [column for column in singles if name(column).is_plain]
@@ -123,6 +158,20 @@ def _ranked(question: Question, usable: Group) -> list[list[Group]]:
     ranks[_NAMED] += [[column] for column in plain + qualified]
     ranks[_OTHER] += [[column] for column in (measured if len(singles) == 1 else bounded)]
     return ranks
+
+
+def _may_be_features(question: Question, group: Group, others: Group) -> bool:
+    """Shares such as `sand, silt, clay` sum to 1 too. A column named as a probability outranks them."""
+    first = question.name(group[0])
+    if first.kind is not None or (not first.stem and any(map(question.names_a_class, group))):
+        return False
+    scores = columns.matrix(group)
+    derived = np.column_stack([scores, scores.max(axis=1)])
+    return any(
+        np.median(np.abs(derived - columns.matrix([column])), axis=0).min() > 0.01
+        for column in others
+        if question.name(column).is_plain and question.name(column).kind == PROBABILITIES
+    )
 
 
 def _of_family(question: Question, family: Group) -> tuple[int, list[Group]]:
@@ -137,10 +186,12 @@ def _of_family(question: Question, family: Group) -> tuple[int, list[Group]]:
 
     subsets = [family, likely, list(filter(_lies_in_unit_range, family)), labelled]
     best = max(subsets, key=_share_summing_to_one)
-    is_one_hot = not labelled and not kind and not any(map(columns.fractions, best))
+    is_one_hot = (stem or not labelled) and not kind and not any(map(columns.fractions, best))
     if _share_summing_to_one(best) > 0.5 and not is_one_hot:
         return _PROVEN, [best]
-    if len(labelled) > 1:  # A bare name that no label has may be a rare class, or no class at all.
+    if len(labelled) > 1 and not (
+        stem and is_one_hot
+    ):  # A bare name that no label has may be a rare class, or no class at all.
         return _PROVEN, [likely] if stem or likely == labelled else [labelled, likely]
     if len(likely) < 2:
         return _OTHER, []

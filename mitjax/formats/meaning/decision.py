@@ -8,7 +8,7 @@ from typing import Any
 from mitjax.calibration import checks
 from mitjax.errors import UserError
 from mitjax.formats.meaning import columns, kinds, names, values
-from mitjax.formats.meaning.candidates import label_columns, score_groups
+from mitjax.formats.meaning.candidates import label_columns, lone_log_probability, score_groups
 from mitjax.formats.meaning.columns import Group
 from mitjax.formats.meaning.every_class import every_class
 from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES, Hints, as_flag
@@ -70,6 +70,8 @@ def _of_group(question: Question, group: Group) -> Iterator[Reading]:
         checks.check_shapes((len(group[0]), scores.shape[1]), (len(label),), min_columns=1)
     if hints.is_single and scores.shape[1] > 1:
         raise UserError("--positive and --prediction-column explain one column of scores. Leave them out.")
+    if group == lone_log_probability(question):
+        return
     kind, reason = kinds.likely_kind(scores, question.name(group[0]).kind)
     possible = kinds.possible_kinds(scores)
     if hints.kind:
@@ -123,6 +125,10 @@ def _why_none(question: Question) -> str:
     sheet = question.sheet
     if question.label is None and question.hints.label_column is None and pipeline_label(sheet):
         return PIPELINE_NOTE
+    if logs := lone_log_probability(question):
+        return (
+            f"{logs[0].name!r} is one log-probability, which is no logit. Save its exponential in its place."
+        )
     needed = (
         "Calibration needs a score for each class, one score for two classes, or a confidence beside "
         "--prediction-column. Predicted labels alone say nothing of it."

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mitjax.calibration.unknown import separation
 from mitjax.errors import UserError
 from mitjax.formats.cells.sheet import Column
 from mitjax.formats.meaning import columns, names
@@ -18,13 +19,47 @@ from mitjax.text import shortlist
 def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
     group, is_told = reading.scores, question.hints.classes or question.hints.score_columns
     # Any columns of numbers pass for logits, so those without the name of a score may be features.
-    is_guess = group[1:] and not is_told and reading.kind == LOGITS and question.name(group[0]).kind is None
+    is_open = bool(group[1:]) and not is_told and question.sheet.has_names
+    is_guess = bool(group[1:]) and not is_told and question.name(group[0]).kind is None
     for each in _by_name_or_position(question, _with_classes(question, reading)):
-        if not is_guess:
-            yield each
-        elif _explains_predictions(question, each):
-            is_spare = each.by_position and each.label_values[-1] not in question.seen
-            yield each.doubted(f"No label refers to {each.classes[-1]!r}, which may be no class.", is_spare)
+        explained = _share_explained(question, each) if is_guess or is_open else 1
+        # Predictions of two classes may come from any threshold.
+        if is_guess and explained <= (0.8 if each.kind == LOGITS else 0.5 * (len(group) > 2)):
+            continue
+        is_spare = is_guess and each.by_position and each.label_values[-1] not in question.seen
+        doubts = {
+            f"No label refers to {each.classes[-1]!r}, which may be no class.": is_spare
+            and each.kind == LOGITS,
+            "The predicted labels are mostly not those of the highest score.": len(group) > 2
+            and explained < 0.5,
+            "The columns may not be one model's logits.": is_open and _is_unlike_logits(question, each),
+        }
+        yield replace(each, doubts=(*each.doubts, *filter(doubts.get, doubts)))
+
+
+def _is_unlike_logits(question: Question, reading: Reading) -> bool:
+    """Where nothing but their position ties columns to classes, they may be features, or several models."""
+    own = _own_classes(question, reading.scores)
+    if (
+        reading.kind != LOGITS
+        or all(map(is_integer, own))
+        or any(map(question.names_a_class, reading.scores))
+    ):
+        return False
+    if question.label is None:
+        return question.name(reading.scores[0]).kind is None
+    scores = np.nan_to_num(columns.matrix(reading.scores, "values")).clip(-1e9, 1e9)
+    if np.mean(scores > 0) > 0.95 and np.bincount(scores.argmax(axis=1)).max() > 0.95 * len(scores):
+        return True
+    if len(own) > 2 or question.seen.keys() != {"0", "1"}:
+        return False
+    # Of two logits, the difference tells the classes apart. Of two models' scores, each does alone.
+    is_second = question.label.texts(names.canonical) == "1"
+    *alone, together = (
+        separation(values[is_second], values[~is_second])["auroc"]
+        for values in (*scores.T, np.diff(scores)[:, 0])
+    )
+    return min(alone) > max(together, 0.5) + 0.15
 
 
 def _by_name_or_position(question: Question, reading: Reading) -> list[Reading]:
@@ -56,13 +91,15 @@ def _by_name_or_position(question: Question, reading: Reading) -> list[Reading]:
     return [reading]
 
 
-def _explains_predictions(question: Question, reading: Reading) -> bool:
-    """False if the sheet has predicted labels, and they are mostly not those with the highest score."""
+def _share_explained(question: Question, reading: Reading) -> float:
+    """The share of the sheet's predicted labels that have the highest score; 1 if it has none."""
     if not (predicted := columns.named(question.free, names.PREDICTED)):
-        return True
+        return 1
     known, highest = Classes(reading.label_values), columns.matrix(reading.scores, "values").argmax(axis=1)
     texts, rows = predicted[0].categories
-    return not known.indices(texts) or np.mean(np.array(list(map(known.index, texts)))[rows] == highest) > 0.8
+    if not known.indices(texts) or len(rows) != len(highest):
+        return 1
+    return float(np.mean(np.array(list(map(known.index, texts)))[rows] == highest))
 
 
 def _with_classes(question: Question, reading: Reading) -> Reading:
@@ -74,6 +111,10 @@ def _with_classes(question: Question, reading: Reading) -> Reading:
     wanted = list(listed or (known if len(group) > 1 else []))
     if not all(map(is_integer, wanted)) and (order := Classes(own).order_of(wanted)):
         return replace(reading, scores=_picked(group, order), classes=wanted)
+    # Against labels or classes that are numbers, `no` is 0 and `yes` is 1, in whatever order they stand.
+    is_counted = all(map(is_integer, [*wanted, *question.seen])) and not question.hints.score_columns
+    if len(group) == 2 and is_counted and not listed and names.no_and_yes(own) == own[::-1]:
+        return replace(reading, scores=group[::-1], classes=own[::-1])
     if known and own in ([], numbers(count), numbers(count, 1)) and set(own) != set(known):
         own = numbers(count) if own and all(map(is_integer, question.seen)) else known
     classes = list(listed or own or numbers(count))

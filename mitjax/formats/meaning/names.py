@@ -24,6 +24,10 @@ LABELS = frozenset().union(*LABEL_RANKS)
 PREDICTED = _set("pred preds predlabel predlabels predclass predicted prediction predictions ypred ypreds")
 PREDICTED |= _set("predictedlabel predictedlabels predictedclass predictionlabel yhat top1 argmax")
 NEGATIONS = _set("neg negative no non not false")
+# Fractions that are often saved beside predictions, and are no class's score.
+NOT_SCORES = _set("weight weights loss entropy uncertainty threshold value pvalue")
+# `prob_true` may be the probability of each row's own label.
+OF_THE_LABEL = _set("true correct label target truth gt gold actual")
 SPLITS = {"test": "test", **dict.fromkeys(_set("val valid validation dev calib calibration"), "val")}
 _IDS = _set("uid uuid file filepath path image img sample example rowid imageid sampleid exampleid")
 _KINDS = {
@@ -75,6 +79,10 @@ class Name(NamedTuple):
         return self.kind is not None and not self.rest
 
     @property
+    def is_log_probability(self) -> bool:
+        return "logprob" in self.stem
+
+    @property
     def is_top(self) -> bool:
         """Whether it is named as the predicted class's confidence."""
         return not self.rest and re.search("conf|max|top|^predictionscore$", self.stem) is not None
@@ -94,6 +102,9 @@ def parse(name: str, classes: Classes | None = None) -> Name:
     for stem, rest in [*known, (bare, ""), *reversed(halves), *swapped]:
         if (kind := _kind_of(key(stem))) is not None:
             return Name(key(stem), rest, kind)
+    for stem, rest in known:  # as in Kaggle's `Status_C`
+        if not is_integer(rest):
+            return Name(key(stem), rest)
     numbered = re.fullmatch(r"(\D+?)(\d{1,4})\W*", name)
     return Name(key(numbered[1]), str(int(numbered[2]))) if numbered else Name("", name)
 
@@ -127,7 +138,7 @@ def no_and_yes(classes: Iterable[str]) -> list[str] | None:
     pair = sorted(classes, key=str.casefold)
     if set(pair) <= {"0", "1"}:
         return ["0", "1"]
-    return pair if list(map(str.casefold, pair)) in (["no", "yes"], ["negative", "positive"]) else None
+    return pair if " ".join(pair).casefold() in ("no yes", "n y", "negative positive", "neg pos") else None
 
 
 def numbers(count: int, start: int = 0) -> list[str]:

@@ -14,6 +14,9 @@ from mitjax.formats.meaning.hints import LOGITS, PROBABILITIES
 from mitjax.formats.meaning.reading import Question, Reading
 
 PIPELINE_NOTE = "`label` looks like the model's prediction. If so, give the true labels with --labels."
+_OF_THE_LABEL = (
+    "The score may be that of each row's true class. If so, save the predicted class's in its place."
+)
 _TOP_LOGIT = "The top label's logit gives no confidence. Save its probability, or all logits."
 
 
@@ -108,12 +111,26 @@ def _one_of_two(
         places = _places_by_name(name.rest, pair, is_ordered) | names.Classes(pair).indices([favoured])
     elif not (places := names.Classes(pair).indices([hints.positive])):
         raise unknown("class", hints.positive, [repr(text)[1:-1] for text in pair])
-    lacks_prediction = name.is_top and not (places or hints.classes or question.known_kind)
+    is_like_known = question.known_positive or (question.known_kind and question.needs_label)
+    lacks_prediction = name.is_top and not (places or hints.classes or is_like_known)
+    spellings = set(map(names.key, question.label.categories[0] if question.label else pair))
+    may_be_of_label = name.kind is not None and names.key(name.rest) in names.OF_THE_LABEL - spellings
     doubt = "It has a confidence but no predicted label. Add a column `pred_label`."
     by_position = question.seen.keys() <= {"0", "1"} and not any(map(names.is_integer, pair))
-    for place in places or ([1] if is_ordered and not lacks_prediction else [1, 0]):
+    for place in places or ([1, 0] if lacks_prediction else _usual_places(question, pair)):
         found = replace(reading, positive=pair[place], classes=pair, by_position=by_position)
+        found = found.doubted(_OF_THE_LABEL, when=may_be_of_label and not hints.positive)
         yield found.doubted(doubt, when=lacks_prediction)
+
+
+def _usual_places(question: Question, pair: list[str]) -> list[int]:
+    """Whose score it is where the column does not say."""
+    if question.hints.classes or question.saved_classes:
+        return [1]
+    natural = names.no_and_yes(pair)
+    if places := names.Classes(pair).indices([question.known_positive or (natural[1] if natural else "")]):
+        return list(places)
+    return [1] if question.known_classes and question.needs_label else [1, 0]
 
 
 def _places_by_name(rest: str, pair: list[str], is_ordered: bool) -> set[int]:

@@ -20,6 +20,7 @@ class Question:
     # What other rows of the same model have shown. It settles what the sheet leaves open.
     known_classes: Sequence[str] = ()
     known_kind: str | None = None
+    known_positive: str | None = None  # the class of their score, if they had only one
     label: Column | None = None
     needs_label: bool = True
 

@@ -7,8 +7,7 @@ import numpy as np
 from mitjax.calibration import checks
 from mitjax.errors import UserError
 from mitjax.formats.cells.sheet import Column, Sheet
-from mitjax.formats.meaning import columns, names
-from mitjax.formats.meaning.columns import Group
+from mitjax.formats.meaning import columns, joining, names
 from mitjax.formats.meaning.hints import Hints
 from mitjax.text import shortlist
 
@@ -73,12 +72,12 @@ def _with_one_label(sheet: Sheet) -> Sheet:
 
 def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Sheet]:
     """The labels in the order of the scores, and the rows of their sheet that they came from."""
-    keys = _keys(scores, labels, hints) if labels.has_names and scores.has_names else None
-    if keys and (rows := _join(*keys, scores, is_asked=hints.id_column is not None)) is not None:
+    key = joining.find_key(scores, labels, hints) if labels.has_names and scores.has_names else []
+    if key and (rows := joining.join(key, scores, is_asked=hints.id_column is not None)) is not None:
         labels = labels.take(rows)
     elif labels.is_table and not labels.has_names:
         labels = _without_heading(labels, len(scores.columns[0]))
-    taken = [column.name for column in (*columns.ids(labels, hints), *(keys or ())[1:])]
+    taken = [column.name for column in (*columns.ids(labels, hints), *(theirs for _, theirs in key))]
     # Kaggle's solutions mark each row's usage as public or private.
     found = [c for c in columns.unindexed(labels) if c.name not in taken and names.key(c.name) != "usage"]
     if hints.label_column is not None and (labels.has_names or labels.is_table):
@@ -87,69 +86,13 @@ def labels_for(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Shee
     if len(found) > 1 and labels.is_table and all(columns.classes_in(c).keys() <= {"0", "1"} for c in found):
         positions = checks.as_labels(columns.matrix(found, "values"), len(found), locate=labels.locate)
         headings = [column.name for column in found]
-        by_name = labels.has_names and names.Classes(c.name for c in scores.columns).order_of(headings)
+        own = (names.parse(column.name, names.Classes(headings)).rest for column in scores.columns)
+        by_name = labels.has_names and names.Classes(own).order_of(headings)
         found = [Column("", lambda: np.array(headings)[positions] if by_name else positions)]
     if len(found) != 1:
         rivals = shortlist([column.name for column in found or labels.columns])
         raise UserError(f"Any of {rivals} could hold the labels. Name the right one with --label-column.")
     return columns.as_labels(found[0]), labels
-
-
-def _keys(scores: Sheet, labels: Sheet, hints: Hints) -> tuple[Column, Column] | None:
-    """The column of each sheet that identifies its rows."""
-    ours, theirs = (columns.ids(sheet, hints) or columns.ids(sheet, Hints()) for sheet in (scores, labels))
-    if hints.id_column is not None and not columns.ids(scores, hints) + columns.ids(labels, hints):
-        columns.find(labels, hints.id_column, "id column")  # Raises, and suggests a name.
-    pairs = _namesakes(ours, theirs)
-    if not pairs and ours and theirs:
-        pairs = [(ours[0], theirs[0])]
-    if not pairs and scores.is_table and labels.is_table and len(labels.columns) > 1:
-        # Any shared column will do if it tells the rows apart. An index comes last, for it may be fresh.
-        shared = [pair for pair in _namesakes(scores.columns, labels.columns) if _may_be_key(*pair)]
-        pairs = [pair for pair in shared if not names.is_index(pair[0].name)] or shared
-    # A patient's id recurs, and an image's does not.
-    return max(pairs, key=lambda pair: _share_distinct(pair[1]), default=None)
-
-
-def _namesakes(ours: Group, theirs: Group) -> list[tuple[Column, Column]]:
-    by_name = {names.key(column.name): column for column in theirs}
-    return [(column, by_name[key]) for column in ours if (key := names.key(column.name)) in by_name]
-
-
-def _may_be_key(ours: Column, theirs: Column) -> bool:
-    is_label = names.key(ours.name) in names.LABELS | names.PREDICTED
-    return not is_label and not columns.fractions(ours) and _share_distinct(theirs) > 0.75
-
-
-def _share_distinct(column: Column) -> float:
-    return len(set(column.ids().tolist())) / len(column)
-
-
-def _join(ours: Column, theirs: Column, scores: Sheet, is_asked: bool) -> np.ndarray | None:
-    """The row of labels for each row of scores, or None if they are paired by position."""
-    wanted, offered = ours.ids().tolist(), theirs.ids().tolist()
-    if wanted == offered:
-        return None
-    row_of = {text: row for row, text in enumerate(offered)}
-    rows = np.array([row_of.get(text, -1) for text in wanted])
-    # pandas numbers the rows of a bare array afresh, which says nothing about them.
-    is_fresh = names.is_index(ours.name) and (columns.counts_rows(ours) or columns.counts_rows(theirs))
-    if is_fresh and not is_asked:
-        if (rows < 0).any():
-            return None
-        raise UserError(
-            "Its index is in another order than that of the scores. To join the rows by it, call it `id` in "
-            "both files. To pair them by position, remove it from one file."
-        )
-    if (row := checks.first(rows < 0)) is not None:
-        raise UserError(
-            f"It has no label for the id {wanted[row][:60]!r}, in {scores.locate(row)} of the scores. Give "
-            "the same examples' labels, or name the shared column with --id-column."
-        )
-    if len(row_of) < len(offered):
-        repeated = next(text for row, text in enumerate(offered) if row_of[text] != row)
-        raise UserError(f"It has the id {repeated[:60]!r} twice. Name distinct ids with --id-column.")
-    return rows
 
 
 def _without_heading(labels: Sheet, num_rows: int) -> Sheet:

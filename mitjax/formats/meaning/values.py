@@ -54,8 +54,8 @@ def _scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
 def in_order(
     reading: Reading, sheet: Sheet, known: list[str]
 ) -> tuple[np.ndarray, list[int], list[str] | None]:
-    """The scores in the known classes' order, or else with a positive class second; that order; the names."""
-    classes = known or sorted(reading.classes, key=lambda text: text == reading.positive)
+    """The scores in the known classes' order; that order; the names."""
+    classes = known or list(reading.classes)
     scores, order = _scores_of(reading, sheet), _order_for(reading.classes, classes)
     scores = scores if order == sorted(order) else scores[:, order]
     return scores, order, None if classes == numbers(len(classes)) else classes
@@ -101,8 +101,7 @@ def top_label(
     """The rows, and the classes' names unless they are numbers."""
     true, predicted, confidence = reading.label, reading.prediction, _scores_of(reading, sheet)[:, 0]
     assert true is not None and predicted is not None
-    spell = _common_spelling(true, predicted, listed)
-    spelled = [list(map(spell, column.categories[0])) for column in (true, predicted)]
+    spelled = _spelled_alike(true, predicted, listed)
     classes = sorted({*spelled[0], *spelled[1]})
     index_of = {text: index for index, text in enumerate(classes)}
     labels, choices = (
@@ -124,8 +123,32 @@ def top_label(
         )
     correct, confidence = labels == choices, confidence.astype(np.float64)
     if are_numbers:
-        return TopLabel(np.array(classes, np.int64)[labels], correct, confidence), None
+        labels, choices = (np.array(classes, np.int64)[each] for each in (labels, choices))
+        shift = labels.min() - choices.min()
+        if not listed and abs(shift) == 1 and np.mean(labels == choices + shift) > correct.mean():
+            raise UserError(
+                f"The true labels count from {labels.min()}, and the predicted ones from {choices.min()}. "
+                "Number them alike or, if the predictions count from 0, list the true labels in order with "
+                "--classes."
+            )
+        return TopLabel(labels, correct, confidence), None
+    if set(spelled[0]).isdisjoint(spelled[1]):
+        raise UserError(
+            f"No true label, such as {shortlist(spelled[0], 3)}, is spelled like a predicted one, such as "
+            f"{shortlist(spelled[1], 3)}. Give each class one name in both columns."
+        )
     return TopLabel(labels, correct, confidence), classes
+
+
+def _spelled_alike(true: Column, predicted: Column, listed: Sequence[str] | None) -> list[list[str]]:
+    """Each column's distinct values, with one spelling for a class."""
+    spell = _common_spelling(true, predicted, listed)
+    ours, theirs = (list(map(spell, column.categories[0])) for column in (true, predicted))
+    pairs = [names.no_and_yes(set(side)) for side in (theirs, ours)]
+    if listed and set(theirs) - set(listed) == {"0"} and all(map(is_integer, listed)):
+        pairs = [numbers(len(listed)), list(listed)]  # The predictions count the listed classes.
+    renamed = dict(zip(pairs[0], pairs[1], strict=True)) if pairs[0] and pairs[1] else {}
+    return [ours, [renamed.get(text, text) for text in theirs]]
 
 
 def _common_spelling(true: Column, predicted: Column, listed: Sequence[str] | None) -> Callable[[str], str]:

@@ -98,7 +98,9 @@ def _promises(sets: Mapping[str, Summary]) -> Iterator[Block]:
 def _kept(rule: Mapping[str, Any], key: str) -> str:
     if rule[key] is None:
         return "none accepted"
-    return f"{percent(rule[key])} {'holds' if rule['holds'] else 'BROKEN'}"
+    is_met = rule[key] >= rule["target"] if key == "coverage" else rule[key] <= rule["max_error"]
+    verdict = "holds" if is_met else "within chance"
+    return f"{percent(rule[key])} {verdict if rule['holds'] else 'BROKEN'}"
 
 
 def _unknown(unknown: Mapping[str, Summary], known: str) -> Iterator[Block]:

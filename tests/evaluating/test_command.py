@@ -204,6 +204,7 @@ def test_a_run_that_cannot_be_written_is_still_evaluated(capsys):
     Path("runs/seed0/evaluations").write_text("in the way")
     status, text, notes = run_command(capsys, "evaluate", "runs/seed0")
     assert status == 0 and "Calibrated ECE" in text and "are not kept" in notes
+    assert run_command(capsys, "report", "runs")[0] == 0
 
 
 def test_runs_of_the_first_release_are_evaluated(capsys):

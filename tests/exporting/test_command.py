@@ -13,6 +13,7 @@ from scipy.special import softmax
 import mitjax
 from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.runs.derived import derive_from_model
 from mitjax.runs.exporting import onnx_file
 from tests.custom.samples import config_of, noise, run_command, torch_tensors, weights_file
 from tests.exporting.samples import MEAN, NAMES, STD, TEMPERATURE, make_run, unpack_release
@@ -190,6 +191,7 @@ def test_an_export_serves_as_pretrained_weights(tmp_path, out, capsys):
     unpack_release(tmp_path)
     assert "no maxpool" in export(capsys, tmp_path / "finished", "--out", "model.safetensors")
     config = config_of(spec="configs/cifar10.py", model__pretrained=str(out))
+    derive_from_model(config, None)
     assert (config.model.name, config.model.width, config.model.stem) == ("resnet18", 2, "cifar")
     assert (tuple(config.data.mean), tuple(config.data.std)) == ((0.302,) * 3, (0.374,) * 3)
     images = noise(3, (2, 8, 8, 3))

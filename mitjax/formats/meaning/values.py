@@ -132,7 +132,7 @@ def top_label(
                 "--classes."
             )
         return TopLabel(labels, correct, confidence), None
-    if set(spelled[0]).isdisjoint(spelled[1]):
+    if len(classes) > 2 and set(spelled[0]).isdisjoint(spelled[1]):
         raise UserError(
             f"No true label, such as {shortlist(spelled[0], 3)}, is spelled like a predicted one, such as "
             f"{shortlist(spelled[1], 3)}. Give each class one name in both columns."

@@ -30,7 +30,12 @@ def add(folder: RunFolder, result: Mapping[str, Any]) -> None:
 
 def names(folder: RunFolder) -> list[str]:
     """From the run's folder."""
-    found = names_in(folder.path / EVALUATIONS) if folder.holds(EVALUATIONS) else []
+    try:
+        found = names_in(folder.path / EVALUATIONS) if folder.holds(EVALUATIONS) else []
+    except NotADirectoryError:
+        return []
+    except OSError as error:
+        raise UserError(f"Cannot list {EVALUATIONS} in {folder} ({error}). Check its permissions.") from error
     return sorted(f"{EVALUATIONS}/{name}" for name in found if name.endswith(".json") and name[0] != ".")
 
 

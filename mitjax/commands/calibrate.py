@@ -75,8 +75,10 @@ def _calibrate(args: argparse.Namespace) -> None:
             " ".join(["There are no calibrated probabilities to save.", *model.warnings, _advice(model)])
         )
 
-    run = judging.run_of(args.predictions)
-    result = calibrate(model, request, args.bins, run, must_fit=bool(args.save), must_rank=bool(args.out))
+    run, origin = judging.run_of(args.predictions), judging.origin_of(args.predictions)
+    result = calibrate(
+        model, request, args.bins, run, origin=origin, must_fit=bool(args.save), must_rank=bool(args.out)
+    )
     context = "\n".join(model.assumed if result.calibrator else [*model.assumed, _advice(model)])
     if args.json:
         console.note(context)

@@ -108,13 +108,12 @@ def _destinations(
     request: Request, save: PathLike | None, out: PathLike | None
 ) -> tuple[Path | None, Path | None]:
     folder, page = (None if path is None else user_path(path) for path in (save, out))
-    inputs = [str(path) for path in (*request.data.values(), *request.unknown.values())]
-    files = [page] if page else []
-    if folder:
-        outputs.check_folder(folder)
-        files += [folder / f"{name}.npz" for name in request.names] * folder.exists()
+    inputs, files = list(map(str, request.paths.values())), [page] if page else []
+    files += [folder / f"{name}.npz" for name in request.names] if folder else []
     for file in files:
-        outputs.check_output(file, (".html", ".htm") if file is page else (".npz",), inputs)
+        outputs.check_output(
+            file, (".html", ".htm") if file is page else (".npz",), inputs, may_create=file.parent == folder
+        )
         for run in request.runs:
             if file.exists() and not run.is_remote and file.resolve().is_relative_to(run.path):
                 raise UserError(

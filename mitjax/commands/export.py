@@ -45,9 +45,11 @@ def _export(arguments: argparse.Namespace) -> None:
     folder = RunFolder(arguments.run)
     folder.read_results()
     calibrator = None if arguments.calibrator is None else open_calibrator(arguments.calibrator)
-    outputs.check_output(arguments.out, list(writers), [arguments.calibrator] if calibrator else [])
+    suffix, inputs = arguments.out.suffix.lower(), [arguments.calibrator] if calibrator else []
+    # Safetensors need a folder of their own, so that one is created.
+    outputs.check_output(arguments.out, list(writers), inputs, may_create=suffix == ".safetensors")
     # JAX loads only now, so that mistakes are answered quickly.
-    writers[arguments.out.suffix.lower()](arguments.out, folder, calibrator)
+    writers[suffix](arguments.out, folder, calibrator)
 
 
 def _to_onnx(path: Path, folder: RunFolder, calibrator: FittedCalibrator | None) -> None:

@@ -6,12 +6,18 @@ from pathlib import Path
 
 from mitjax.errors import UserError
 from mitjax.formats.load import as_path
+from mitjax.runs.folder import EVALUATIONS, RELIABILITY, RUN_FILES, RunFolder
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def check_output(path: Path, suffixes: Sequence[str], inputs: Sequence[str]) -> None:
-    """Refuses, before the work starts, a path that could not or must not be written."""
+def check_output(
+    path: Path, suffixes: Sequence[str], inputs: Sequence[str], may_create: bool = False
+) -> None:
+    """Refuses, before the work starts, a path that could not or must not be written.
+
+    With `may_create`, the caller creates the file's folder if that is missing.
+    """
     try:
         for source in map(as_path, inputs):
             if isinstance(source, Path) and path.exists() and source.exists() and path.samefile(source):
@@ -24,12 +30,23 @@ def check_output(path: Path, suffixes: Sequence[str], inputs: Sequence[str]) -> 
             )
         if path.is_dir():
             raise UserError(f"{path} is a folder. Give a file's name.")
-        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        if path.exists() and _is_a_runs_record(path.resolve()):
+            raise UserError(f"{path} belongs to a run, and would be overwritten. Choose another name.")
+        if may_create:
+            check_folder(path.parent)
+        elif not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise UserError(
                 f"The folder {path.parent} is missing or read-only. Create it, or choose another."
             )
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another name.") from error
+
+
+def _is_a_runs_record(path: Path) -> bool:
+    """All but its diagram, which can be drawn again."""
+    if path.parent.name == EVALUATIONS:
+        return RunFolder(path.parent.parent).holds_run()
+    return path.name in RUN_FILES and path.name != RELIABILITY and RunFolder(path.parent).is_finished()
 
 
 def check_folder(path: Path) -> None:

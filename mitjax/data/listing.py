@@ -29,7 +29,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def images_in(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder, are_folders=False) if _is_image(path)]
+    return [path for path in _visible(folder, are_folders=False) if is_image(path)]
 
 
 def images_below(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -52,7 +52,7 @@ def _visible(folder: Path, *, are_folders: bool) -> list[Path]:
     return sorted(paths, key=lambda path: (plain_name(path), path.name))
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     if path.suffix.lower() in _SUFFIXES:
         return path.is_file() or not path.exists()  # A broken link is reported; a pipe would never end.
     if not path.is_file():

@@ -110,6 +110,8 @@ def _open(path: Path, known: Sequence[str], decoding: Decoding, scratch: Path, i
     root = path
     if path.suffix.lower() == ".npy" and path.is_file():
         return _from_arrays({"images": path}, is_labelled)
+    if path.is_file() and not is_labelled and listing.is_image(path):
+        return _from_files([path], path.parent, [], decoding)
     if any(path.name in source.loose_files for source in SOURCES.values()) and path.is_file():
         root = path.parent
     elif path.is_file():
@@ -121,7 +123,10 @@ def _open(path: Path, known: Sequence[str], decoding: Decoding, scratch: Path, i
     if is_labelled:
         return _from_class_folders(root, known, decoding)
     files = list(listing.images_below(root))
-    return _from_files(files, root, [listing.plain_name(file.parent) for file in files], decoding)
+    folders = {
+        listing.plain_name(folder) for file in files for folder in file.parents if folder.is_relative_to(root)
+    }
+    return _from_files(files, root, sorted(folders), decoding)
 
 
 def _official(root: Path) -> ImageSet | None:
@@ -160,29 +165,33 @@ def _from_class_folders(root: Path, known: Sequence[str], decoding: Decoding) ->
 def _class_parent(folder: Path, known: Sequence[str]) -> tuple[Path, str | None]:
     """Looks through wrappers and splits. The model's classes tell a class `train` from a split."""
 
-    inner = layout.filled_subfolders
-
-    def holds_classes(folder: Path, depth: int = 2) -> bool:
-        return depth > 0 and any(
-            listing.plain_name(each) in known or holds_classes(each, depth - 1) for each in inner(folder)
-        )
-
     split = None
     for _ in range(_MAX_WRAPPERS):
-        folders = inner(folder)
-        named = [each for each in folders if layout.split_of(each.name) and holds_classes(each)]
-        if named:
+        folders = layout.filled_subfolders(folder)
+        if named := [each for each in folders if _is_labelled_split(each, known)]:
             split = _best({layout.split_of(each.name): each for each in named})
             folder, *rivals = (each for each in named if layout.split_of(each.name) == split)
+            # Beside a test split, a stray folder is harmless unless it is a class.
+            strays = [each for each in folders if not layout.split_of(each.name)]
+            rivals += [each for each in strays if split == "train" or listing.plain_name(each) in known]
             if rivals:
-                raise ValueError(
-                    f"both {folder.name} and {rivals[0].name} stand for its {split} split; give one"
-                )
-        elif len(folders) == 1 and listing.plain_name(folders[0]) not in known and inner(folders[0]):
+                raise ValueError(f"both {folder.name} and {rivals[0].name} may be meant; give one of them")
+        elif len(folders) == 1 and _is_wrapper(folders[0], known):
             folder = folders[0]
         else:
             break
     return folder, split
+
+
+def _is_labelled_split(folder: Path, known: Sequence[str]) -> bool:
+    if not layout.split_of(folder.name):
+        return False
+    inner = list(map(listing.plain_name, layout.filled_subfolders(layout.class_parent(folder, known))))
+    return bool(set(inner).intersection(known) if listing.plain_name(folder) in known else inner)
+
+
+def _is_wrapper(folder: Path, known: Sequence[str]) -> bool:
+    return listing.plain_name(folder) not in known and bool(layout.filled_subfolders(folder))
 
 
 def _from_files(files: list[Path], root: Path, classes: Sequence[str], decoding: Decoding) -> ImageSet:

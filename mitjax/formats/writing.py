@@ -2,6 +2,7 @@
 
 import csv
 import io
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +14,8 @@ from mitjax.formats.fitted import Decisions
 
 PROBABILITY_SUFFIXES = (".npz", ".npy", ".csv")
 DECISION_SUFFIXES = (".npz", ".csv")
+
+_ORIGIN = "mitjax_fingerprint"
 
 # Logits, labels and ids.
 Rows = tuple[np.ndarray, np.ndarray | None, Sequence[str] | None]
@@ -65,13 +68,21 @@ def save_decisions(
             _write_csv(file, head, rows(), ids)
 
 
-def save_logits(path: Path, classes: Sequence[str], splits: Mapping[str, Rows]) -> None:
-    """As a run's logits.npz holds them."""
-    arrays: dict[str, Any] = {"class_names": np.array(classes, str)}
+def save_logits(path: Path, classes: Sequence[str], splits: Mapping[str, Rows], origin: str) -> None:
+    """As a run's logits.npz holds them. `origin` is the fingerprint of the model that gave them."""
+    arrays: dict[str, Any] = {"class_names": np.array(classes, str), _ORIGIN: origin}
     for split, (logits, labels, ids) in splits.items():
         arrays |= {f"{split}_logits": logits, f"{split}_labels": labels, f"{split}_ids": ids}
     with atomically(path) as partial, partial.open("wb") as file:
         np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
+
+
+def origin_of_logits(path: Path) -> str | None:
+    """What `save_logits` was given, if it wrote that file."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with np.load(path) as arrays:
+        return str(arrays[_ORIGIN]) if _ORIGIN in arrays else None
 
 
 def as_cell(text: str) -> str:

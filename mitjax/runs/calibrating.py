@@ -15,8 +15,8 @@ from mitjax.errors import UserError
 from mitjax.formats.cells.opening import is_frame, is_path
 from mitjax.formats.fitted import FittedCalibrator, fitted_on
 from mitjax.formats.load import Hints, Source
-from mitjax.runs.folder import RunFolder, results_fingerprint
-from mitjax.runs.judging import load_model, run_of
+from mitjax.runs.folder import RunFolder
+from mitjax.runs.judging import load_model, origin_of
 
 
 class Calibration(NamedTuple):
@@ -84,7 +84,7 @@ def fit_calibrator(
     request = Request(method, coverage, per_class, max_error)
     model = load_model(scores, labels, None, None, Hints(kind, **hints))
     rows = _rows_to_fit(model)
-    calibrator = _fit(model, rows, request, run_of(scores))
+    calibrator = _fit(model, rows, request, origin_of(scores))
     for warning in (*model.warnings, *calibrator.warnings):
         warnings.warn(warning, stacklevel=2)
     return calibrator
@@ -96,6 +96,7 @@ def calibrate(
     num_bins: int,
     run: RunFolder | None = None,
     *,
+    origin: str | None = None,
     must_fit: bool = False,
     must_rank: bool = False,
 ) -> Calibration:
@@ -107,7 +108,7 @@ def calibrate(
             " ".join(["--calibrator, --coverage and --max-error need validation rows.", *model.warnings])
             + " Give them with --val, or add --save to fit on this file's rows without testing."
         )
-    calibrator = _fit(model, rows, request, run) if rows else None
+    calibrator = _fit(model, rows, request, origin) if rows else None
     policy = calibrator.policy if calibrator else None
     summary, stages, _ = assess(
         model.test, model.val, policy if model.val else None, num_bins, model.class_names, model.positive
@@ -152,7 +153,7 @@ def _rows_to_fit(model: ModelPredictions) -> Predictions:
 
 
 def _fit(
-    model: ModelPredictions, rows: Predictions, request: Request, run: RunFolder | None
+    model: ModelPredictions, rows: Predictions, request: Request, origin: str | None
 ) -> FittedCalibrator:
     policy = fit_policy(rows, request, model.class_names)
-    return fitted_on(model, rows, policy, results_fingerprint(run.read_results()) if run else None)
+    return fitted_on(model, rows, policy, origin)

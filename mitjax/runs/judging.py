@@ -9,7 +9,8 @@ from mitjax.calibration.comparison import compare
 from mitjax.calibration.predictions import ModelPredictions
 from mitjax.errors import UserError
 from mitjax.formats.load import Hints, Source, as_path, is_path, load
-from mitjax.runs.folder import CONFIG, LOGITS, RELIABILITY, RUN_FILES, RunFolder
+from mitjax.formats.writing import origin_of_logits
+from mitjax.runs.folder import CONFIG, LOGITS, RELIABILITY, RUN_FILES, RunFolder, results_fingerprint
 from mitjax.runs.identity import identity
 
 _SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
@@ -72,6 +73,14 @@ def single_source(source: Source) -> Source:
 
 def run_of(source: Source) -> RunFolder | None:
     return found if isinstance(found := _find_one(source), RunFolder) else None
+
+
+def origin_of(source: Source) -> str | None:
+    """The fingerprint of the model behind a run, or behind a file that `evaluate --save` wrote."""
+    if isinstance(found := _find_one(source), RunFolder):
+        return results_fingerprint(found.read_results())
+    is_local = is_path(found) and isinstance(path := as_path(found), pathlib.Path)
+    return origin_of_logits(pathlib.Path(path)) if is_local else None
 
 
 def runs_in(folder: RunFolder) -> list[RunFolder]:

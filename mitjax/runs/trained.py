@@ -70,7 +70,8 @@ class Run:
             raise UserError(
                 f"{CONFIG} or {RESULTS} in {folder} is damaged ({type(error).__name__}: {error})\n{RESTORE}"
             ) from error
-        policy = Policy("temperature", self.temperature or 1.0, results.get("n_val") or 0)
+        policy = Policy("temperature", self.temperature, results.get("n_val") or 0)
+        policy = policy if self.temperature else Policy("none", {}, 0)
         inputs = Inputs(
             "logits", len(self.class_names), self.class_names, ZERO_PROBABILITY, results_fingerprint(results)
         )
@@ -119,8 +120,8 @@ class Run:
         self.warnings = list(dict.fromkeys(self.warnings))
         if calibrator.inputs.run not in (None, own.run):
             self.warnings.append(
-                "The calibrator was fitted on another run, so its confidences and guarantees do not hold "
-                "for this one. Fit one with `mitjax calibrate RUN --save`."
+                "The calibrator was fitted on another run or on an ensemble, so its confidences and "
+                "guarantees do not hold for this one. Fit one with `mitjax calibrate RUN --save`."
             )
 
     def _pixels(self, pictures: list[Any]) -> list[np.ndarray]:

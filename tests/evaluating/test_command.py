@@ -123,6 +123,32 @@ def test_members_may_differ_in_size_but_not_in_their_validation_rows(capsys, mad
     assert status == 2 and "share their validation rows" in error
 
 
+def test_members_that_differ_only_in_size_each_keep_their_network(capsys, made):
+    sized = AFFINE.replace("dtype):", "dtype, image_size):").replace(
+        "x.mean(axis=(1, 2))", "x.sum((1, 2)) / image_size**2"
+    )
+    (made / "sized.py").write_text(sized)
+    same = {"model__function": f"{made}/sized.py:build", "data__mean": (0.5,) * 3, "data__std": (0.2,) * 3}
+    runs = [train(made, f"sized{size}", data__image_size=size, **same) for size in (8, 16)]
+    evaluate(capsys, f"{runs[0].path} {runs[1].path} --data new=new --save .")
+    mean = np.mean([softmax(run.logits(files_and_labels("new")[0]), 1) for run in runs], 0)
+    assert np.exp(np.load("new.npz")["test_logits"]) == approx(mean, abs=1e-5)
+
+
+def test_a_copy_of_the_training_images_is_warned_of(capsys, made):
+    shutil.copytree(made / "photos", "copy")
+    (warning,) = evaluate(capsys, "runs --data copy=copy new=new")["warnings"]
+    assert "'copy' holds images that trained" in warning
+
+
+def test_an_ensembles_calibrator_is_not_taken_for_a_members(capsys):
+    evaluate(capsys, "runs --save out --out out/page.html")
+    mitjax.fit_calibrator("out/test.npz", method="temperature").save("c.json")
+    assert evaluate(capsys, "runs/seed1 runs/seed0 --calibrator c.json")["warnings"] == []
+    with pytest.warns(UserWarning, match="on an ensemble"):
+        mitjax.load_run("runs/seed0", "c.json")
+
+
 def test_mixup_inference_is_exact_for_an_affine_model(capsys):
     for extra in ("", "--data new=new"):
         evaluate(capsys, f"runs/seed0 {extra} --save plain")
@@ -238,6 +264,7 @@ def test_runs_of_the_first_release_are_evaluated(capsys):
         ("runs --out page.txt", "End it in .html"),
         ("runs --save affine.py/sets", "is a file"),
         ("runs/seed0 --data logits=new --save runs/seed0", "would be overwritten"),
+        ("runs/seed0 --data logits=new --save runs/seed1", "belongs to a run"),
         ("runs --data set=set.npz --save .", "one of the inputs"),
     ],
 )

@@ -114,6 +114,21 @@ def test_a_set_is_found_in_any_layout(tmp_path, files, classes, split, is_packed
 
 
 @pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ("train/bus/1 test/Bus/1", "the class 'Bus'"),
+        ("train/bus/1 holdout/bus/1", "both train and holdout"),
+        ("bus/1 test/bus/1", "both test and bus"),
+    ],
+)
+def test_no_folder_that_may_be_meant_is_passed_over(tmp_path, files, cause):
+    for name in files.split():
+        save(tmp_path / f"set/{name}.png", noise(0))
+    with pytest.raises(UserError, match=cause):
+        opened(tmp_path, tmp_path / "set")
+
+
+@pytest.mark.parametrize(
     "arrays",
     [
         {"images": noise(0, (2, 8, 8, 3)), "labels": ["train", "bus"]},
@@ -142,6 +157,7 @@ def test_unknown_images_need_no_folders_and_no_labels(tmp_path):
         save(tmp_path / f"set/{name}.png", noise(0))
     found = opened(tmp_path, tmp_path / "set", is_labelled=False)
     assert (found.size, found.classes) == (3, None) and "'bus'" in found.warnings[0]
+    assert opened(tmp_path, tmp_path / "set/1.png", is_labelled=False).size == 1
     np.save(tmp_path / "bare.npy", noise(0, (5, 4, 4)))
     assert opened(tmp_path, tmp_path / "bare.npy", is_labelled=False).size == 5
 

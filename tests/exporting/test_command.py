@@ -161,6 +161,14 @@ def test_a_model_that_cannot_be_matched_leaves_the_old_file(last, status, messag
     assert snapshot(out) == before
 
 
+def test_a_run_without_a_temperature_is_not_called_calibrated(own_model, tmp_path, capsys):
+    results = shutil.copytree(own_model, tmp_path / "run") / "results.json"
+    results.write_text(json.dumps(json.loads(results.read_text()) | {"temperature": None}))
+    export(capsys, results.parent, "--out", "model.onnx")
+    about = onnxruntime.InferenceSession("model.onnx").get_modelmeta().custom_metadata_map
+    assert about["calibrator"] == '"none"' and "temperature" not in about
+
+
 def test_weights_past_the_limit_of_the_format_are_refused(own_model, out, monkeypatch, capsys):
     monkeypatch.setattr(onnx_file, "_MAX_WEIGHT_BYTES", 100)
     status, _, notes = run_command(capsys, "export", own_model, "--out", "model.onnx")
@@ -189,8 +197,8 @@ def test_safetensors_are_the_tensors_that_pytorch_was_given(resnet, out, capsys)
 
 def test_an_export_serves_as_pretrained_weights(tmp_path, out, capsys):
     unpack_release(tmp_path)
-    assert "no maxpool" in export(capsys, tmp_path / "finished", "--out", "model.safetensors")
-    config = config_of(spec="configs/cifar10.py", model__pretrained=str(out))
+    assert "no maxpool" in export(capsys, tmp_path / "finished", "--out", "new/model.safetensors")
+    config = config_of(spec="configs/cifar10.py", model__pretrained=str(out / "new"))
     derive_from_model(config, None)
     assert (config.model.name, config.model.width, config.model.stem) == ("resnet18", 2, "cifar")
     assert (tuple(config.data.mean), tuple(config.data.std)) == ((0.302,) * 3, (0.374,) * 3)

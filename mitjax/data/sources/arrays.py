@@ -66,7 +66,7 @@ def read_splits(files: Mapping[str, Path], *, needs_labels: bool) -> dict[str, N
 
     def read_split(split: str) -> NamedSplit:
         pixels, classes = _images(files[image_keys[split]]), None
-        if needs_labels and len(pixels):
+        if split in label_keys and len(pixels) and (needs_labels or listed):
             names, numbers = _number_classes(
                 {"train": _labels(files[label_keys[split]], len(pixels))}, listed
             )

@@ -107,13 +107,13 @@ def _other_words(folder: Path) -> list[str]:
 
 def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
     training = [each for each in named if split_of(each.name) == "train"]
-    train = _class_parent(_one_for_each_split(training or named)["train"])
+    train = class_parent(_one_for_each_split(training or named)["train"])
     if _are_splits_of_classes(inner := listing.subfolders(train)):
         raise ValueError(
             f"{train.name} holds the further splits {_listed(inner)}; put the splits side by side"
         )
     classes = [listing.plain_name(each) for each in listing.subfolders(train)]
-    parents = {each: train if each in training else _class_parent(each, classes) for each in named}
+    parents = {each: train if each in training else class_parent(each, classes) for each in named}
     unlabelled = [each for each in named if each not in training and not filled_subfolders(parents[each])]
     chosen = _one_for_each_split([each for each in named if each not in unlabelled])
 
@@ -175,7 +175,7 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
     return []
 
 
-def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
+def class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
     """Looks through doubled folders, such as `train/train` or `train/images`, but not through a class."""
     split = split_of(folder.name)
     for _ in range(_MAX_WRAPPERS):
@@ -191,7 +191,7 @@ def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
 
 def _nested_names(folder: Path) -> set[str]:
     """The names of its folders with images, or none if most of its images lie beside those folders."""
-    parent = _class_parent(folder)
+    parent = class_parent(folder)
     inner = filled_subfolders(parent)
     loose = len(listing.images_in(parent)) if inner else 0
     if loose and 2 * loose >= len(list(listing.images_below(parent))):

@@ -2,7 +2,7 @@
 
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,10 @@ from mitjax.calibration.summary import NUM_BINS, assess
 from mitjax.data.named_sets import ImageSet, open_set
 from mitjax.formats import writing
 from mitjax.formats.fitted import FittedCalibrator
-from mitjax.runs.evaluating import stored
-from mitjax.runs.evaluating.members import Member, check_ensemble
+from mitjax.runs.evaluating import doubts, stored
+from mitjax.runs.evaluating.members import Member, check_ensemble, fingerprint
 from mitjax.runs.evaluating.request import Request
 from mitjax.runs.evaluating.scoring import Scorer
-from mitjax.runs.folder import results_fingerprint
 
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
 
@@ -44,11 +43,12 @@ def evaluate(request: Request, save: Path | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
         sets = _open_sets(request, first, Path(scratch))
         scorer = Scorer(request, members, sets, Path(scratch))
-        figures: dict[str, Any] = {}
+        figures: dict[str, _Judged] = {}
         with console.progress_bar(total=scorer.num_passes, unit=" images", leave=False, delay=1) as bar:
             scorer.on_images = bar.update
             val = first.val._replace(logits=scorer.validation_logits())
             fit = _fit(val.logits, val.labels, request.calibrator, names)
+            warnings = list(doubts.about_the_calibrator(request, members, fit.policy))
             for name in request.names:
                 bar.set_description(ascii(name)[1:-1], refresh=False)
                 logits = scorer.logits(name)
@@ -56,10 +56,16 @@ def evaluate(request: Request, save: Path | None = None) -> dict[str, Any]:
                     sets.get(request.labelled[0] if name in request.corrupted else name), first
                 )
                 figures[name] = _judge(logits, labels, fit, names, name not in request.corrupted)
+                if name in sets:
+                    warnings += doubts.about_a_set(
+                        name, request.paths[name], sets[name], logits, val.logits, first
+                    )
                 if save:
                     save.mkdir(parents=True, exist_ok=True)
                     splits = {"test": (logits, labels, ids)} | ({} if labels is None else {"val": val})
-                    writing.save_logits(save / f"{name}.npz", names, splits)
+                    writing.save_logits(
+                        save / f"{name}.npz", names, splits, fingerprint(members, request.mixup_inference)
+                    )
         fingerprints = {
             name: each.fingerprint(first.run.image_size, first.run.decoding) for name, each in sets.items()
         }
@@ -77,7 +83,7 @@ def evaluate(request: Request, save: Path | None = None) -> dict[str, Any]:
         },
         "corruptions": _corruptions(request, {name: each.summary for name, each in figures.items()}),
         "fingerprints": fingerprints,
-        "warnings": list(dict.fromkeys(_warnings(request, members, sets, fit))),
+        "warnings": list(dict.fromkeys(warnings)),
     }
     if len(members) == 1:
         stored.add(first.folder, result)
@@ -86,7 +92,7 @@ def evaluate(request: Request, save: Path | None = None) -> dict[str, Any]:
 
 def _open_sets(request: Request, member: Member, scratch: Path) -> dict[str, ImageSet]:
     sets, run = {}, member.run
-    for index, (name, path) in enumerate((dict(request.data) | dict(request.unknown)).items()):
+    for index, (name, path) in enumerate(request.paths.items()):
         folder, is_labelled = scratch / str(index), name in request.data
         sets[name] = found = open_set(path, run.class_names, run.decoding, folder, is_labelled=is_labelled)
         if found.split:
@@ -159,31 +165,3 @@ def _corruptions(request: Request, summaries: Mapping[str, Any]) -> dict[str, An
         for severity, names in enumerate(zip(*by_kind.values(), strict=True), 1)
     ]
     return {"set": request.labelled[0], "sets": by_kind, "by_severity": by_severity}
-
-
-def _warnings(
-    request: Request, members: Sequence[Member], sets: Mapping[str, ImageSet], fit: _Fit
-) -> Iterator[str]:
-    first = members[0].run
-    is_plain = len(members) == 1 and not request.mixup_inference
-    if is_plain and not request.calibrator:
-        yield from first.warnings
-    elif fit.policy:
-        yield from fit.policy.warnings
-    else:
-        yield "The runs had no validation images, so there is no temperature: the confidences are unscaled."
-    fitted_on = request.calibrator.inputs.run if request.calibrator else None
-    if fitted_on and not (is_plain and fitted_on == results_fingerprint(first.results)):
-        yield (
-            "The calibrator was fitted on other logits than these, so its confidences and guarantees do not "
-            "hold. Write them with --save DIR, and fit one with `mitjax calibrate DIR/NAME.npz --save`."
-        )
-    trained_on = members[0].config.data.path
-    for name, found in sets.items():
-        yield from (f"The set {name!r}: {warning}" for warning in found.warnings)
-        path = request.data.get(name)
-        if path and trained_on and found.split != "test" and path.resolve() == Path(trained_on).resolve():
-            yield (
-                f"The set {name!r} holds images that trained or calibrated the model, so its figures look "
-                "too good. Leave --data out for the run's own test split."
-            )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import zipfile
 from collections.abc import Sequence
@@ -11,16 +12,19 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from mitjax.data.splits import Dataset
+from mitjax.data import images
+from mitjax.data.splits import Dataset, Split
 from mitjax.errors import UserError
 from mitjax.runs.decodings import data_of_finished
-from mitjax.runs.folder import LOGITS, RESTORE, RunFolder
+from mitjax.runs.folder import LOGITS, RESTORE, RunFolder, results_fingerprint
 from mitjax.runs.trained import Run
 from mitjax.text import shortlist
 from mitjax.training.devices import Devices
 from mitjax.training.evaluation import Predictor, map_classify
 
 _CPU_BATCH, _ACCELERATOR_BATCH = 64, 256
+# Copies of one picture differ by less than this share of what neighbouring pictures do.
+_ALIKE, _COMPARED_IMAGES = 0.3, 200
 
 
 class StoredSplit(NamedTuple):
@@ -59,13 +63,14 @@ class Member:
         ours, theirs = getattr(self, split), getattr(other, split)
         if not np.array_equal(ours.labels, theirs.labels):
             return False
-        a, b = (each.config.data for each in (self, other))
-        if self.run.image_size == other.run.image_size and self.run.decoding == other.run.decoding:
-            is_same_data = self.run.results["data_fingerprint"] == other.run.results["data_fingerprint"]
-        else:  # The fingerprint is of the pixels, and so cannot match.
-            is_same_data = all(a[key] == b[key] for key in ("name", "path", "tfds_name"))
-        is_same_draw = ours.ids == theirs.ids if ours.ids and theirs.ids else a.split_seed == b.split_seed
-        return is_same_data and is_same_draw
+        if not len(ours.labels) or self._draw() == other._draw():
+            return True
+        # Fingerprints are of all the pixels, so at another size only the pictures themselves can tell.
+        a, b = (_thumbnails(each.dataset.held_out[split]) for each in (self, other))
+        return bool(np.abs(a - b).mean() <= _ALIKE * np.abs(a - np.roll(b, 1, axis=0)).mean())
+
+    def _draw(self) -> tuple[str, int]:
+        return self.run.results["data_fingerprint"], self.config.data.split_seed
 
     @functools.cached_property
     def dataset(self) -> Dataset:
@@ -74,8 +79,20 @@ class Member:
         except UserError as error:
             raise UserError(
                 f"This needs the data on which {self.folder} was trained. {error}\nPut it back, and run "
-                "this from where training ran. Or give other images with --data, without --mixup-inference."
+                "this from where training ran. A single run needs none for --data, without --mixup-inference."
             ) from error
+
+
+def _thumbnails(split: Split) -> np.ndarray:
+    some = split.images(np.unique(np.linspace(0, len(split) - 1, _COMPARED_IMAGES, dtype=int)))
+    return np.array([images.to_pixels(each, 4) for each in some], float)
+
+
+def fingerprint(members: Sequence[Member], partners: int | None) -> str:
+    """Tells whose logits these are. For one run's plain logits, it is that run's."""
+    each = sorted(results_fingerprint(member.run.results) for member in members)
+    is_plain = len(each) == 1 and not partners
+    return each[0] if is_plain else hashlib.sha256(f"{each} {partners}".encode()).hexdigest()[:16]
 
 
 def check_ensemble(members: Sequence[Member], splits: Sequence[str]) -> None:
@@ -105,7 +122,8 @@ def predictors(members: Sequence[Member], most_images: int) -> list[Predictor]:
         run, config = member.run, member.config
         # A user's model may keep constants that come from the seed.
         seed = config.model.function and config.seed
-        key = json.dumps([config.model.to_dict(), config.data.mean, config.data.std, config.dtype, seed])
+        inputs = run.image_size, config.data.mean, config.data.std
+        key = json.dumps([config.model.to_dict(), inputs, config.dtype, seed])
         classify, weights = run._network
         if key not in compiled:
             compiled[key] = map_classify(classify, devices)

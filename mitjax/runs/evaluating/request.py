@@ -35,12 +35,17 @@ class Request:
 
     def __post_init__(self) -> None:
         count = self.mixup_inference
-        if count is not None and not (isinstance(count, numbers.Integral) and 1 <= count <= MAX_PARTNERS):
+        is_whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
+        if count is not None and not (is_whole and 1 <= count <= MAX_PARTNERS):
             raise UserError(f"Mixup inference takes 1 to {MAX_PARTNERS:,} partners, not {count!r}. Try 8.")
         folded = [name.casefold() for name in self.names]
         for name in self.names:
             if folded.count(name.casefold()) > 1:
                 raise UserError(f"More than one set would be called {name!r}. Give each its own name.")
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        return {**self.data, **self.unknown}
 
     @property
     def labelled(self) -> list[str]:

@@ -58,6 +58,7 @@ def write(path: Path, run: Run, network: Network) -> None:
         "changes_to_timm": changes_to_timm(network.config.model),
         "calibrator_file": _calibrator_file(run),
     }
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomically(path.with_name(hub.CARD)) as card_file, atomically(path) as weights_file:
         card_file.write_text(json.dumps(card, indent=2) + "\n")
         weights_file.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))

@@ -203,7 +203,7 @@ def test_an_export_serves_as_pretrained_weights(tmp_path, out, capsys):
     assert (config.model.name, config.model.width, config.model.stem) == ("resnet18", 2, "cifar")
     assert (tuple(config.data.mean), tuple(config.data.std)) == ((0.302,) * 3, (0.374,) * 3)
     images = noise(3, (2, 8, 8, 3))
-    logits = mitjax.load_pretrained(out)(np.float32((images / 255 - 0.302) / 0.374))
+    logits = mitjax.load_pretrained(out / "new")(np.float32((images / 255 - 0.302) / 0.374))
     np.testing.assert_allclose(logits, mitjax.load_run(tmp_path / "finished").logits(images), 1e-4, 1e-4)
 
 

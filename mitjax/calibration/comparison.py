@@ -102,11 +102,7 @@ def _check_same_rows(first: ModelPredictions, second: ModelPredictions) -> None:
             )
     labels = [first.test.labels, second.test.labels]
     # Two tables may list the same classes in different orders, or in another letter case.
-    names = [
-        np.array(m.class_names or range(m.test.labels.max() + 1), str)
-        for m in (first, second)
-        if m.class_names
-    ]
+    names = [np.array(m.class_names, str) for m in (first, second) if m.class_names]
     if len(names) == 2 and not set(names[0]) & set(names[1]):
         names = list(map(np.char.lower, names))
     if len(names) == 2 and set(names[0]) & set(names[1]):

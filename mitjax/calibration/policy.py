@@ -31,7 +31,7 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.method not in (None, AUTO, *CALIBRATORS):
-            raise UserError(unknown("calibrator", str(self.method), [*CALIBRATORS, AUTO]))
+            raise unknown("calibrator", str(self.method), [*CALIBRATORS, AUTO])
         for name, value, example in (
             ("coverage", self.coverage, 0.9),
             ("maximum error", self.max_error, 0.05),

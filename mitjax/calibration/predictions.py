@@ -7,7 +7,7 @@ logits, and the figures do not depend on the accelerator.
 import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,6 +60,9 @@ class TopLabel:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def take(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+
     def rows(self, num_bins: int) -> Rows:
         return Rows(self.correct, self.confidence, num_bins)
 
@@ -74,9 +77,6 @@ class Predictions(TopLabel):
     @property
     def num_classes(self) -> int:
         return self.gaps.shape[1]
-
-    def take(self, rows: slice | np.ndarray) -> "Predictions":
-        return Predictions(**{name: values[rows] for name, values in vars(self).items()})
 
     def rows(self, num_bins: int) -> Rows:
         """Before calibration. Rounded probabilities count as given, without being normalised."""
@@ -159,8 +159,7 @@ class ModelPredictions:
         if len(row_of) < len(self.ids) or sorted(row_of) != sorted(other.ids.tolist()):
             return self
         rows = np.array([row_of[name] for name in other.ids.tolist()])
-        test = type(self.test)(**{name: values[rows] for name, values in vars(self.test).items()})
-        return dataclasses.replace(self, test=test, ids=other.ids)
+        return dataclasses.replace(self, test=self.test.take(rows), ids=other.ids)
 
 
 def log_softmax(logits: Any) -> Any:

@@ -24,7 +24,6 @@ SEVERITIES = (1, 2, 3, 4, 5)
 class Corruption(NamedTuple):
     """`apply` takes a square RGB image from 0 to 1, one of the five strengths, and random numbers."""
 
-    family: str
     apply: Callable[[np.ndarray, float, Generator], np.ndarray]
     strengths: tuple[float, float, float, float, float]
 
@@ -41,7 +40,7 @@ class Corrupted:
         return len(self.clean)
 
     def images(self, positions: np.ndarray) -> np.ndarray:
-        _, apply, strengths = CORRUPTIONS[self.name]
+        apply, strengths = CORRUPTIONS[self.name]
         strength, seed = strengths[self.severity - 1], zlib.crc32(self.name.encode())
         pixels = np.array(self.clean.images(positions))
         for index, position in np.ndenumerate(positions):
@@ -113,17 +112,17 @@ def jpeg(image: np.ndarray, quality: float, _: Generator) -> np.ndarray:
 
 
 CORRUPTIONS = {
-    "gaussian_noise": Corruption("noise", gaussian_noise, (0.03, 0.05, 0.08, 0.12, 0.18)),
-    "shot_noise": Corruption("noise", shot_noise, (400, 160, 70, 30, 14)),
-    "impulse_noise": Corruption("noise", impulse_noise, (0.01, 0.02, 0.04, 0.07, 0.12)),
-    "gaussian_blur": Corruption("blur", gaussian_blur, (0.008, 0.014, 0.021, 0.03, 0.042)),
-    "motion_blur": Corruption("blur", motion_blur, (0.05, 0.08, 0.12, 0.17, 0.24)),
-    "fog": Corruption("weather", fog, (0.25, 0.5, 0.8, 1.15, 1.6)),
-    "snow": Corruption("weather", snow, (0.015, 0.03, 0.05, 0.075, 0.11)),
-    "brightness": Corruption("weather", brightness, (0.08, 0.16, 0.25, 0.35, 0.47)),
-    "contrast": Corruption("digital", contrast, (0.75, 0.55, 0.4, 0.27, 0.15)),
-    "pixelate": Corruption("digital", pixelate, (0.8, 0.65, 0.5, 0.38, 0.26)),
-    "jpeg": Corruption("digital", jpeg, (70, 45, 25, 14, 7)),
+    "gaussian_noise": Corruption(gaussian_noise, (0.03, 0.05, 0.08, 0.12, 0.18)),
+    "shot_noise": Corruption(shot_noise, (400, 160, 70, 30, 14)),
+    "impulse_noise": Corruption(impulse_noise, (0.01, 0.02, 0.04, 0.07, 0.12)),
+    "gaussian_blur": Corruption(gaussian_blur, (0.008, 0.014, 0.021, 0.03, 0.042)),
+    "motion_blur": Corruption(motion_blur, (0.05, 0.08, 0.12, 0.17, 0.24)),
+    "fog": Corruption(fog, (0.25, 0.5, 0.8, 1.15, 1.6)),
+    "snow": Corruption(snow, (0.015, 0.03, 0.05, 0.075, 0.11)),
+    "brightness": Corruption(brightness, (0.08, 0.16, 0.25, 0.35, 0.47)),
+    "contrast": Corruption(contrast, (0.75, 0.55, 0.4, 0.27, 0.15)),
+    "pixelate": Corruption(pixelate, (0.8, 0.65, 0.5, 0.38, 0.26)),
+    "jpeg": Corruption(jpeg, (70, 45, 25, 14, 7)),
 }
 
 

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from mitjax.calibration.classes import names_of
 from mitjax.files import atomically
 from mitjax.formats.fitted import Decisions
 
@@ -50,7 +51,7 @@ def save_decisions(
     path: Path, decisions: Decisions, classes: Sequence[str] | None, ids: np.ndarray | None
 ) -> None:
     probabilities, sets, accepted = decisions
-    names = list(classes or map(str, range(probabilities.shape[1])))
+    names = names_of(classes, probabilities.shape[1])
     head = [*(f"prob_{name}" for name in names), "prediction"]
     head += [f"in_set_{name}" for name in names] * (sets is not None) + ["accepted"] * (accepted is not None)
 
@@ -69,12 +70,18 @@ def save_decisions(
 
 
 def save_logits(path: Path, classes: Sequence[str], splits: Mapping[str, Rows], origin: str) -> None:
-    """As a run's logits.npz holds them. `origin` is the fingerprint of the model that gave them."""
-    arrays: dict[str, Any] = {"class_names": np.array(classes, str), _ORIGIN: origin}
+    with atomically(path) as partial, partial.open("wb") as file:
+        write_logits(file, classes, splits, origin)
+
+
+def write_logits(
+    file: IO[bytes], classes: Sequence[str], splits: Mapping[str, Rows], origin: str | None = None
+) -> None:
+    """The form of a run's logits.npz. `origin` is the fingerprint of the model that gave them."""
+    arrays: dict[str, Any] = {_ORIGIN: origin}
     for split, (logits, labels, ids) in splits.items():
         arrays |= {f"{split}_logits": logits, f"{split}_labels": labels, f"{split}_ids": ids}
-    with atomically(path) as partial, partial.open("wb") as file:
-        np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
+    _write_npz(file, classes, None, **arrays)
 
 
 def origin_of_logits(path: Path) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from mitjax.calibration.metrics import Better, Metric, Unit, compared_metrics
 from mitjax.errors import UserError
+from mitjax.reporting.evaluation_report import uncorrupted_sets
 from mitjax.runs.evaluating import stored
 from mitjax.runs.folder import RunFolder
 
@@ -56,14 +57,15 @@ def _rows(content: Mapping[str, Any]) -> Iterator[tuple[Key, dict[str, float]]]:
         changes.append(_calibrator(next(iter(content["sets"].values()))))
     variant, prints = ", ".join(changes), content["fingerprints"]
     known, corruptions = next(iter(content["sets"])), content["corruptions"]
-    corrupted = {name for names in corruptions["sets"].values() for name in names} if corruptions else set()
 
     def key(title: str, *names: str) -> Key:
         return Key(title, "".join(str(prints.get(name, ""))[:8] for name in names), variant)
 
-    for name, summary in content["sets"].items():
-        if name not in corrupted:
-            yield key(name, name), _numbers(summary | (summary["sets"] or {}) | (summary["abstention"] or {}))
+    for name, summary in uncorrupted_sets(content).items():
+        yield (
+            key(name, name),
+            _numbers(dict(summary) | (summary["sets"] or {}) | (summary["abstention"] or {})),
+        )
     for means in corruptions["by_severity"] if corruptions else ():
         yield key(f"{known}, corrupted at severity {means['severity']}", known), _numbers(means)
     for name, figures in content["unknown"].items():

@@ -2,11 +2,11 @@
 
 import io
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from mitjax.calibration.summary import assess_logits
+from mitjax.formats.writing import write_logits
 from mitjax.runs.experiment import Experiment, library_versions
 from mitjax.runs.folder import LOGITS, RELIABILITY, RESULTS
 from mitjax.training import hosts
@@ -31,12 +31,11 @@ def _write(
     from mitjax.calibration.plots import reliability_figure, render  # Matplotlib would delay the first step.
 
     config, dataset, folder = experiment.config, experiment.dataset, experiment.folder
-    arrays: dict[str, Any] = {"class_names": np.array(dataset.class_names, str)}
-    for name, split in dataset.held_out.items():
-        arrays |= {f"{name}_logits": logits[name], f"{name}_labels": split.labels}
-        if file_names := split.file_names():
-            arrays[f"{name}_ids"] = np.array(file_names, str)
-    np.savez(archive := io.BytesIO(), **arrays)
+    splits = {
+        name: (logits[name], split.labels, split.file_names() or None)
+        for name, split in dataset.held_out.items()
+    }
+    write_logits(archive := io.BytesIO(), dataset.class_names, splits)
     folder.write(LOGITS, archive.getvalue())
 
     summary, stages, policy = assess_logits(

@@ -135,11 +135,13 @@ class Run:
 
     @functools.cached_property
     def _classify(self) -> Callable[[np.ndarray], jax.Array]:
-        classify, weights = self._network
-        return functools.partial(jax.jit(classify), jax.device_put(weights))
+        return functools.partial(jax.jit(self._forward()), jax.device_put(self._network[1]))
+
+    def _forward(self) -> Classify:
+        return step.make_classify(self._network[0], Preprocessing.from_config(self._config.data))
 
     @functools.cached_property
-    def _network(self) -> tuple[Classify, step.Weights]:
+    def _network(self) -> tuple[step.Skeleton, step.Weights]:
         """Loaded on first use, so that a run that is trained only for its results never reads it back."""
         checkpoints = Checkpoints(self._folder.path / CHECKPOINTS)
         if self._steps not in checkpoints.steps():
@@ -153,7 +155,7 @@ class Run:
             weights, _ = checkpoints.restore(self._steps, template)
         except DamagedCheckpoint as error:
             raise UserError(f"{error}\n{RESTORE}") from error
-        return step.make_classify(skeleton, Preprocessing.from_config(self._config.data)), weights
+        return skeleton, weights
 
 
 def load_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None) -> Run:

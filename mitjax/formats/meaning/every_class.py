@@ -27,14 +27,15 @@ def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
         if is_guess and explained <= (0.8 if each.kind == LOGITS else 0.5 * (len(group) > 2)):
             continue
         is_spare = is_guess and each.by_position and each.label_values[-1] not in question.seen
-        doubts = {
-            f"No label refers to {each.classes[-1]!r}, which may be no class.": is_spare
-            and each.kind == LOGITS,
-            "The predicted labels are mostly not those of the highest score.": len(group) > 2
-            and explained < 0.5,
-            "The columns may not be one model's logits.": is_open and _is_unlike_logits(question, each),
-        }
-        yield replace(each, doubts=(*each.doubts, *filter(doubts.get, doubts)))
+        is_spare = is_spare and each.kind == LOGITS
+        is_contradicted = len(group) > 2 and explained < 0.5
+        yield (
+            each.doubted(f"No label refers to {each.classes[-1]!r}, which may be no class.", is_spare)
+            .doubted("The predicted labels are mostly not those of the highest score.", is_contradicted)
+            .doubted(
+                "The columns may not be one model's logits.", is_open and _is_unlike_logits(question, each)
+            )
+        )
 
 
 def _is_unlike_logits(question: Question, reading: Reading) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mitjax.calibration.unknown import separation
 from mitjax.errors import UserError, unknown
 from mitjax.formats.cells.sheet import Column, Sheet
 from mitjax.formats.meaning import columns, kinds, names
@@ -168,7 +169,7 @@ def _cut(score: Column, prediction: Column) -> str:
     if len(commonest := np.argsort(-np.bincount(rows))[:2]) < 2:
         return ""
     low, high = sorted(commonest, key=lambda index: np.median(np.nan_to_num(values[rows == index])))
-    others, chosen = np.sort(values[rows == low]), np.sort(values[rows == high])
-    below = sum(np.searchsorted(others, chosen, side).mean() for side in ("left", "right")) / 2
+    others = values[rows == low]
+    auroc = separation(values[rows == high], others)["auroc"]
     # Confidences too may be higher for one class, so scores above a half must be cut cleanly.
-    return texts[high] if below / len(others) > (0.999 if 0.5 <= np.median(others) <= 1 else 0.9) else ""
+    return texts[high] if auroc > (0.999 if 0.5 <= np.median(others) <= 1 else 0.9) else ""

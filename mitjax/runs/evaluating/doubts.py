@@ -41,8 +41,9 @@ def about_a_set(
     name: str, path: Path, found: ImageSet, logits: np.ndarray, val_logits: np.ndarray, member: Member
 ) -> Iterator[str]:
     yield from (f"The set {name!r}: {warning}" for warning in found.warnings)
-    is_seen = _lies_in_training_data(path, found, member.config.data.path) or _repeats(logits, val_logits)
-    if found.classes is not None and is_seen:
+    if found.classes is None:
+        return
+    if _lies_in_training_data(path, found, member.config.data.path) or _repeats(logits, val_logits):
         yield (
             f"The set {name!r} holds images that trained or calibrated the model, so its figures look too "
             "good. Leave --data out for the run's own test split."

@@ -124,9 +124,9 @@ def predictors(members: Sequence[Member], most_images: int) -> list[Predictor]:
         seed = config.model.function and config.seed
         inputs = run.image_size, config.data.mean, config.data.std
         key = json.dumps([config.model.to_dict(), inputs, config.dtype, seed])
-        classify, weights = run._network
+        _, weights = run._network
         if key not in compiled:
-            compiled[key] = map_classify(classify, devices)
+            compiled[key] = map_classify(run._forward(), devices)
         bound = functools.partial(compiled[key], devices.replicate(weights))
         found.append(
             Predictor(bound, devices, min(per_device * len(devices), most_images), len(run.class_names))

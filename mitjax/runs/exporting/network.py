@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from mitjax.runs.folder import CHECKPOINTS, RunFolder
+from mitjax.runs.folder import RunFolder
 from mitjax.runs.model_code import rebuild_model
 from mitjax.runs.trained import Run, as_config
 from mitjax.training import step
-from mitjax.training.checkpoints import Checkpoints
 from mitjax.version import __version__
 
 FORMAT, FORMAT_VERSION = "mitjax export", 1
@@ -31,13 +30,10 @@ class Network(NamedTuple):
 
 def float32_network(folder: RunFolder, run: Run) -> Network:
     """Few runtimes compute in bfloat16, and none would round just as XLA does."""
-    stored = folder.read_config()
-    config, num_classes = as_config(stored), len(run.class_names)
-    skeleton, template = step.split_model(rebuild_model(folder, config, num_classes))
-    weights, _ = Checkpoints(folder.path / CHECKPOINTS).restore(run.results["steps"], template)
+    config, (skeleton, weights) = run._config, run._network
     if config.dtype != "float32":
-        wide = as_config(stored | {"dtype": "float32"})
-        skeleton, template = step.split_model(rebuild_model(folder, wide, num_classes))
+        wide = as_config(folder.read_config() | {"dtype": "float32"})
+        skeleton, template = step.split_model(rebuild_model(folder, wide, len(run.class_names)))
         weights = jax.tree.map(lambda weight, like: jnp.asarray(weight, like.dtype), weights, template)
     return Network(config, skeleton, weights)
 

@@ -19,6 +19,10 @@ from mitjax.reporting.formats import markdown
 
 OUT = Path(__file__).parents[2] / "docs" / "study"
 _NUM_TEST_IMAGES = 10_000
+_ABOUT_TIMES = (
+    "These runs were trained on CPUs of different speeds, so their times do not compare the methods. "
+    "[Speed](../speed.md) does that."
+)
 _TITLES = {
     "accuracy": "Accuracy",
     "ece": "ECE",
@@ -132,7 +136,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as kept, tarfile.open(ARCHIVE) as archive:
         archive.extractall(kept, filter="data")
         for part in (path for path in Path(kept).iterdir() if path.is_dir()):
-            mitjax("report", part, "--out", OUT / f"{part.name}.md", "--figure", OUT / f"{part.name}.png")
+            tables = mitjax("report", part, "--figure", OUT / f"{part.name}.png")
+            (OUT / f"{part.name}.md").write_text(f"{tables}\n{_ABOUT_TIMES}\n", encoding="utf-8")
         (OUT / "questions.md").write_text(markdown(questions(Path(kept, QUICK))), encoding="utf-8")
 
 

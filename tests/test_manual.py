@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,12 @@ def test_the_references_are_whole():
 
     assert set(mitjax.__all__) <= named("api.md")
     assert set(flatten(mitjax.default_config())) <= named("config.md")
+
+
+def test_the_studys_tables_are_drawn_from_its_kept_runs(tmp_path):
+    def tables(folder):
+        return {file.name: file.read_text(encoding="utf-8") for file in folder.glob("*.md")}
+
+    subprocess.run([sys.executable, ROOT / "benchmarks/study/draw.py", "--out", tmp_path], check=True)
+    assert len(tables(tmp_path)) == 3
+    assert tables(tmp_path) == tables(ROOT / "docs/study")

@@ -1,5 +1,6 @@
 """Draws the tables and figures of docs/study/ again, from results.tar.xz."""
 
+import argparse
 import itertools
 import json
 import statistics
@@ -133,12 +134,16 @@ def questions(quick: Path) -> Iterator[Block]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=OUT, help="another folder to write to")
+    out = parser.parse_args().out
+    out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as kept, tarfile.open(ARCHIVE) as archive:
         archive.extractall(kept, filter="data")
         for part in (path for path in Path(kept).iterdir() if path.is_dir()):
-            tables = mitjax("report", part, "--figure", OUT / f"{part.name}.png")
-            (OUT / f"{part.name}.md").write_text(f"{tables}\n{_ABOUT_TIMES}\n", encoding="utf-8")
-        (OUT / "questions.md").write_text(markdown(questions(Path(kept, QUICK))), encoding="utf-8")
+            tables = mitjax("report", part, "--figure", out / f"{part.name}.png")
+            (out / f"{part.name}.md").write_text(f"{tables}\n{_ABOUT_TIMES}\n", encoding="utf-8")
+        (out / "questions.md").write_text(markdown(questions(Path(kept, QUICK))), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -304,9 +304,3 @@ def test_mistakes(tmp_path, monkeypatch, capsys, arguments, message):
     Path("empty").mkdir()
     assert report.main(arguments) == 2
     assert message in capsys.readouterr().err
-
-
-def test_the_studys_tables_are_drawn_from_its_kept_runs(tmp_path, capsys):
-    root = Path(__file__).parents[2]
-    shutil.unpack_archive(root / "benchmarks/study/cifar10.tar.xz", tmp_path, filter="data")
-    assert printed(capsys, tmp_path / "cifar10") == (root / "docs/study/cifar10.md").read_text()

@@ -19,6 +19,7 @@ from mitjax.reporting.digest import Digest
 from mitjax.reporting.formats import markdown
 
 OUT = Path(__file__).parents[2] / "docs" / "study"
+_TINY = "tinyimagenet/resnet18"
 _NUM_TEST_IMAGES = 10_000
 _ABOUT_TIMES = (
     "These runs were trained on CPUs of different speeds, so their times do not compare the methods. "
@@ -98,19 +99,24 @@ def read(files: Iterable[Path]) -> list[dict[str, Any]]:
     return [json.loads(file.read_text()) for file in sorted(files)]
 
 
-def questions(quick: Path) -> Iterator[Block]:
+def digests(part: Path, methods: Iterable[str]) -> Seeds:
+    return {method: found for method in methods if (found := read(part.glob(f"{method}/*/digest.json")))}
+
+
+def questions(quick: Path, tiny: Path) -> Iterator[Block]:
     ensembles = {
         method: found for method in METHODS if (found := read(quick.glob(f"{method}/ensemble.json")))
     }
     seeds = {method: read(quick.glob(f"{method}/*/figures.json")) for method in ensembles}
     over_both = "The 95% intervals are those of mitjax compare, over test images and seeds."
     over_seeds = "The 95% intervals are Welch's, over seeds. They do not cover the choice of test images."
-    yield Heading(1, "The quick CIFAR-10 runs, question by question")
+    yield Heading(1, "The study, question by question")
     yield Paragraph(
-        "Rates are in percent. A figure with ± is the mean and the standard deviation over seeds."
+        "Rates are in percent. A figure with ± is the mean and the standard deviation over seeds. "
+        "Every section but the last is about the quick CIFAR-10 runs."
     )
     yield from (Heading(2, "After a temperature"), Paragraph(over_both))
-    yield compared({method: read(quick.glob(f"{method}/*/digest.json")) for method in seeds}, _CLEAN)
+    yield compared(digests(quick, seeds), _CLEAN)
 
     chosen = "; ".join(f"{m}: {', '.join(run['calibrator'] for run in runs)}" for m, runs in seeds.items())
     yield Heading(2, "After the calibrator that auto chose")
@@ -132,6 +138,10 @@ def questions(quick: Path) -> Iterator[Block]:
     yield means(ensembles, (*_CLEAN, "ece", "auroc"))
     yield compared(column(ensembles, "digest"), _CLEAN)
 
+    yield Heading(2, "Tiny-ImageNet, after a temperature")
+    yield Paragraph("Each method has one seed, so the 95% intervals cover only the test images.")
+    yield compared(digests(tiny, METHODS), _CLEAN)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -143,7 +153,8 @@ def main() -> None:
         for part in (path for path in Path(kept).iterdir() if path.is_dir()):
             tables = mitjax("report", part, "--figure", out / f"{part.name}.png")
             (out / f"{part.name}.md").write_text(f"{tables}\n{_ABOUT_TIMES}\n", encoding="utf-8")
-        (out / "questions.md").write_text(markdown(questions(Path(kept, QUICK))), encoding="utf-8")
+        answers = questions(Path(kept, QUICK), Path(kept, _TINY))
+        (out / "questions.md").write_text(markdown(answers), encoding="utf-8")
 
 
 if __name__ == "__main__":

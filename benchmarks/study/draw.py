@@ -95,19 +95,15 @@ def column(seeds: Seeds, key: str) -> Seeds:
     return {method: [run[key] for run in runs] for method, runs in seeds.items()}
 
 
-def read(files: Iterable[Path]) -> list[dict[str, Any]]:
-    return [json.loads(file.read_text()) for file in sorted(files)]
-
-
-def digests(part: Path, methods: Iterable[str]) -> Seeds:
-    return {method: found for method in methods if (found := read(part.glob(f"{method}/*/digest.json")))}
+def read(part: Path, pattern: str, methods: Iterable[str] = METHODS) -> Seeds:
+    """Each method's JSON files that match the pattern. A method that has none is left out."""
+    files = {method: sorted((part / method).glob(pattern)) for method in methods}
+    return {method: [json.loads(f.read_text()) for f in found] for method, found in files.items() if found}
 
 
 def questions(quick: Path, tiny: Path) -> Iterator[Block]:
-    ensembles = {
-        method: found for method in METHODS if (found := read(quick.glob(f"{method}/ensemble.json")))
-    }
-    seeds = {method: read(quick.glob(f"{method}/*/figures.json")) for method in ensembles}
+    ensembles = read(quick, "ensemble.json")
+    seeds = read(quick, "*/figures.json", ensembles)
     over_both = "The 95% intervals are those of mitjax compare, over test images and seeds."
     over_seeds = "The 95% intervals are Welch's, over seeds. They do not cover the choice of test images."
     yield Heading(1, "The study, question by question")
@@ -116,7 +112,7 @@ def questions(quick: Path, tiny: Path) -> Iterator[Block]:
         "Every section but the last is about the quick CIFAR-10 runs."
     )
     yield from (Heading(2, "After a temperature"), Paragraph(over_both))
-    yield compared(digests(quick, seeds), _CLEAN)
+    yield compared(read(quick, "*/digest.json", seeds), _CLEAN)
 
     chosen = "; ".join(f"{m}: {', '.join(run['calibrator'] for run in runs)}" for m, runs in seeds.items())
     yield Heading(2, "After the calibrator that auto chose")
@@ -140,7 +136,7 @@ def questions(quick: Path, tiny: Path) -> Iterator[Block]:
 
     yield Heading(2, "Tiny-ImageNet, after a temperature")
     yield Paragraph("Each method has one seed, so the 95% intervals cover only the test images.")
-    yield compared(digests(tiny, METHODS), _CLEAN)
+    yield compared(read(tiny, "*/digest.json"), _CLEAN)
 
 
 def main() -> None:

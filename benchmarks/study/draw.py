@@ -22,8 +22,8 @@ OUT = Path(__file__).parents[2] / "docs" / "study"
 _TINY = "tinyimagenet/resnet18"
 _NUM_TEST_IMAGES = 10_000
 _ABOUT_TIMES = (
-    "These runs were trained on CPUs of different speeds, so their times do not compare the methods. "
-    "[Speed](../speed.md) does that."
+    "These runs had different CPUs and numbers of cores, so their times do not compare the methods. "
+    "[Speed](../speed.md#what-each-method-costs) does that."
 )
 _TITLES = {
     "accuracy": "Accuracy",

@@ -47,7 +47,7 @@ def first_step() -> None:
     import workload
 
     import mitjax.runs.running  # noqa: F401  (all that the command imports)
-    from mitjax.commands import compilation_cache, cpu_memory
+    from mitjax.training import compilation_cache, cpu_memory
     from mitjax.training.devices import Devices
     from mitjax.training.trainer import Trainer
 
@@ -80,7 +80,7 @@ def tpu() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     import workload
 
-    from mitjax.runs.planning import plan
+    from mitjax.planning.plan import plan
 
     cycles = {}
     for method in ("erm", "mit_a"):

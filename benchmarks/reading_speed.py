@@ -13,8 +13,8 @@ import pandas as pd
 from scipy.special import softmax
 
 from mitjax.errors import UserError
-from mitjax.formats.cells.sheet import MAX_ROWS, MAX_SCORES
-from mitjax.formats.load import load
+from mitjax.predictions.cells.sheet import MAX_ROWS, MAX_SCORES
+from mitjax.predictions.load import load
 
 ROWS, CLASSES, REPEATS = 1_000_000, 10, 5
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from mitjax.commands import cpu_memory
 from mitjax.config.loading import load_config
 from mitjax.data.splits import Dataset, Split
 from mitjax.runs.checking import checked
+from mitjax.training import cpu_memory
 from mitjax.training.devices import Devices
 from mitjax.training.loop import Hooks, Loop
 from mitjax.training.trainer import Trainer

@@ -2,10 +2,10 @@
 
 import sys
 
-from mitjax.commands.common import exit_status
 from mitjax.commands.config_flags import parse_with_config
 from mitjax.commands.train import _parser
 from mitjax.config.loading import load_config
+from mitjax.exit_status import exit_status
 from mitjax.runs.checking import checked
 
 

@@ -2,7 +2,7 @@
 # Runs this host's share of a sweep on its own TPU chips. Start it on every host of a slice.
 # With --parallel=4, each of four chips trains a run of its own.
 #
-# usage:   launch/pod_sweep.sh HOST/HOSTS [flags of mitjax.sweep]
+# usage:   launch/pod_sweep.sh HOST/HOSTS [flags of mitjax sweep]
 # example: launch/pod_sweep.sh 1/4 --parallel=4 --config=configs/cifar10.py --methods=paper --workdir=gs://BUCKET/grid
 #
 #   TPU_CHIPS_PER_PROCESS_BOUNDS  the layout of this host's chips (2,2,1, for a host with four)
@@ -18,4 +18,4 @@ fi
 export TPU_PROCESS_BOUNDS=1,1,1 TPU_HOST_BOUNDS=1,1,1
 export TPU_CHIPS_PER_PROCESS_BOUNDS=${TPU_CHIPS_PER_PROCESS_BOUNDS:-2,2,1}
 export TPU_CHIPS_PER_HOST_BOUNDS=$TPU_CHIPS_PER_PROCESS_BOUNDS
-exec python -m mitjax.sweep "--share=$1" "${@:2}"
+exec python -m mitjax sweep "--share=$1" "${@:2}"

@@ -4,7 +4,7 @@
 # usage:   sbatch [flags of sbatch] launch/slurm.sh [flags of mitjax.main]
 # example: sbatch --gpus=1 launch/slurm.sh --config=configs/cifar10.py:mit_a --workdir=runs/cifar10
 #
-# With --array it takes the flags of mitjax.sweep, and each job of the array runs a share of the grid.
+# With --array it takes the flags of mitjax sweep, and each job of the array runs a share of the grid.
 #
 # example: sbatch --gpus=1 --array=0-10 launch/slurm.sh --config=configs/cifar10.py --methods=paper --workdir=grid
 #
@@ -110,7 +110,7 @@ if [[ -n ${SLURM_ARRAY_TASK_ID-} ]]; then
   check_array
   # One job's own id is that of the whole array.
   job=${SLURM_ARRAY_JOB_ID-}_$SLURM_ARRAY_TASK_ID
-  command=(mitjax.sweep "--share=$((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN))/$SLURM_ARRAY_TASK_COUNT")
+  command=(mitjax sweep "--share=$((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN))/$SLURM_ARRAY_TASK_COUNT")
 fi
 
 # Without the cuda extra this fails, where JAX's default would train on the CPU.

@@ -3,7 +3,9 @@ from .calibration.temperature import fit_temperature as fit_temperature
 from .commands.evaluate import evaluate as evaluate
 from .config.defaults import default_config as default_config
 from .config.loading import load_config as load_config
-from .formats.fitted import load_calibrator as load_calibrator
+from .evaluation.calibrating import calibration_report as calibration_report
+from .evaluation.calibrating import fit_calibrator as fit_calibrator
+from .evaluation.judging import compare_models as compare_models
 from .methods.interface import Method as Method
 from .methods.interface import Pairing as Pairing
 from .methods.interface import Pairs as Pairs
@@ -16,9 +18,7 @@ from .methods.mixing import mit_forward as mit_forward
 from .methods.mixing import mix as mix
 from .methods.pairing import random_partners as random_partners
 from .methods.presets import register_preset as register_preset
-from .runs.calibrating import calibration_report as calibration_report
-from .runs.calibrating import fit_calibrator as fit_calibrator
-from .runs.judging import compare_models as compare_models
+from .predictions.fitted import load_calibrator as load_calibrator
 from .runs.running import train as train
 from .runs.starting import load_pretrained as load_pretrained
 from .runs.trained import load_run as load_run

@@ -19,9 +19,9 @@ import numpy as np
 
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.unknown import separation
-from mitjax.formats.load import load
+from mitjax.evaluation.scoring import average
+from mitjax.predictions.load import load
 from mitjax.reporting.digest import Digest
-from mitjax.runs.evaluating.scoring import average
 
 ARCHIVE = Path(__file__).with_name("results.tar.xz")
 WAITING = ARCHIVE.with_name("waiting")

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from mitjax import console
 from mitjax.commands import outputs
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_hint_options, hint_keywords
+from mitjax.evaluation import judging
+from mitjax.exit_status import exit_status
 from mitjax.files import user_path
-from mitjax.formats import writing
-from mitjax.formats.fitted import open_calibrator
-from mitjax.formats.load import Hints
-from mitjax.runs import judging
+from mitjax.predictions import writing
+from mitjax.predictions.fitted import open_calibrator
+from mitjax.predictions.load import Hints
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,15 +10,16 @@ from mitjax.calibration.calibrators import CALIBRATORS
 from mitjax.calibration.policy import AUTO, Request
 from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.commands import outputs
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
 from mitjax.errors import UserError
+from mitjax.evaluation import judging
+from mitjax.evaluation.calibrating import Calibration, calibrate
+from mitjax.exit_status import exit_status
 from mitjax.files import user_path, write_atomically
-from mitjax.formats import writing
-from mitjax.formats.load import Hints
+from mitjax.predictions import writing
+from mitjax.predictions.load import Hints
 from mitjax.reporting.terminal import format_summary
-from mitjax.runs import judging
-from mitjax.runs.calibrating import Calibration, calibrate
 from mitjax.text import printable
 
 _OUTPUTS = {

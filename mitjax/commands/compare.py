@@ -5,10 +5,11 @@ import json
 from collections.abc import Sequence
 
 from mitjax import console
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
+from mitjax.evaluation.judging import compare_models
+from mitjax.exit_status import exit_status
 from mitjax.reporting.terminal import format_comparison
-from mitjax.runs.judging import compare_models
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,13 +9,14 @@ from typing import Any
 
 from mitjax import console
 from mitjax.commands import outputs
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.errors import UserError
+from mitjax.evaluation.request import Request, find_runs, named_paths
+from mitjax.exit_status import exit_status
 from mitjax.files import user_path, write_atomically
-from mitjax.formats.fitted import FittedCalibrator, open_calibrator
+from mitjax.predictions.fitted import FittedCalibrator, open_calibrator
 from mitjax.reporting import evaluation_report
 from mitjax.reporting.terminal import format_blocks
-from mitjax.runs.evaluating.request import Request, find_runs, named_paths
 
 PathLike = str | os.PathLike[str]
 
@@ -74,9 +75,8 @@ def _run(args: argparse.Namespace) -> None:
     data, unknown = map(_split_pairs, (args.data, args.unknown))
     request = _request(args.runs, data, unknown, args.corruptions, args.mixup_inference, args.calibrator)
     destinations = _destinations(request, args.save, args.out)
-    from mitjax.commands import (
-        compilation_cache,  # JAX loads only now, so that mistakes are answered quickly.
-    )
+    # JAX loads only now, so that mistakes are answered quickly.
+    from mitjax.training import compilation_cache
 
     compilation_cache.use_cache()
     result = _evaluate(request, *destinations)
@@ -123,7 +123,7 @@ def _destinations(
 
 
 def _evaluate(request: Request, save: Path | None, out: Path | None) -> dict[str, Any]:
-    from mitjax.runs.evaluating import job
+    from mitjax.evaluation import job
 
     result = job.evaluate(request, save)
     for warning in result["warnings"]:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from mitjax import console
 from mitjax.commands import outputs
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.errors import UserError
+from mitjax.exit_status import exit_status
 from mitjax.files import user_path
-from mitjax.formats.fitted import FittedCalibrator, open_calibrator
+from mitjax.predictions.fitted import FittedCalibrator, open_calibrator
 from mitjax.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from mitjax.runs.exporting.network import Network
+    from mitjax.export.network import Network
     from mitjax.runs.trained import Run
 
 
@@ -61,7 +62,7 @@ def _to_onnx(path: Path, folder: RunFolder, calibrator: FittedCalibrator | None)
             f"Exporting to ONNX needs the extra `onnx` ({error}). Install it: pip install 'mitjax[onnx]', "
             "or pip install onnx onnxruntime."
         ) from error
-    from mitjax.runs.exporting import onnx_file
+    from mitjax.export import onnx_file
 
     run, network = _open(folder, calibrator)
     check = onnx_file.write(path, run, network)
@@ -80,7 +81,7 @@ def _to_onnx(path: Path, folder: RunFolder, calibrator: FittedCalibrator | None)
 
 
 def _to_safetensors(path: Path, folder: RunFolder, calibrator: FittedCalibrator | None) -> None:
-    from mitjax.runs.exporting import safetensors_files
+    from mitjax.export import safetensors_files
 
     safetensors_files.check_model(folder)
     safetensors_files.check_folder_is_free(path)
@@ -94,7 +95,7 @@ def _to_safetensors(path: Path, folder: RunFolder, calibrator: FittedCalibrator 
 
 
 def _open(folder: RunFolder, calibrator: FittedCalibrator | None) -> tuple["Run", "Network"]:
-    from mitjax.runs.exporting.network import float32_network
+    from mitjax.export.network import float32_network
     from mitjax.runs.trained import open_run
 
     run = open_run(str(folder), calibrator)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mitjax.errors import UserError
-from mitjax.formats.load import as_path
+from mitjax.predictions.load import as_path
 from mitjax.runs.folder import EVALUATIONS, RELIABILITY, RUN_FILES, RunFolder
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

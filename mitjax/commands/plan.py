@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mitjax import console
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.commands.config_flags import parse_with_config
 from mitjax.errors import UserError
+from mitjax.exit_status import exit_status
 
 
 def _format(plan: Mapping[str, Any]) -> str:
@@ -36,7 +37,7 @@ def _format(plan: Mapping[str, Any]) -> str:
 
 
 def _plan(argv: Sequence[str] | None) -> None:
-    example = "python -m mitjax.plan --config=configs/tinyimagenet.py:mit_a --topology=v5e:4x4"
+    example = "mitjax plan --config=configs/tinyimagenet.py:mit_a --topology=v5e:4x4"
     parser = make_parser("plan", __doc__, example)
     parser.add_argument("--topology", metavar="TPU:SHAPE", help="such as v5e:4x4, v6e:2x4 or v4:2x2x2")
     parser.add_argument("--classes", type=int, metavar="N", help="the number of classes in your own data")
@@ -50,7 +51,7 @@ def _plan(argv: Sequence[str] | None) -> None:
     # Before anything touches a device: with the TPU compiler installed, JAX would look for real chips.
     jax.config.update("jax_platforms", "cpu")
     from mitjax.config.loading import load_config
-    from mitjax.runs.planning import plan
+    from mitjax.planning.plan import plan
 
     config = load_config(arguments.config, arguments.overrides)
     result = plan(config, arguments.topology, arguments.classes)

@@ -10,13 +10,16 @@ from typing import Any
 
 from mitjax import console
 from mitjax.commands import outputs
-from mitjax.commands.common import exit_status, make_parser
-from mitjax.data import images, levels, listing
+from mitjax.commands.common import make_parser
+from mitjax.data import listing
 from mitjax.errors import UserError
+from mitjax.evaluation import judging
+from mitjax.exit_status import exit_status
 from mitjax.files import user_path, write_atomically
-from mitjax.formats.fitted import Decisions, open_calibrator
-from mitjax.formats.writing import as_cell
-from mitjax.runs import judging
+from mitjax.images import levels
+from mitjax.images import pixels as images
+from mitjax.predictions.fitted import Decisions, open_calibrator
+from mitjax.predictions.writing import as_cell
 from mitjax.runs.folder import RunFolder
 from mitjax.text import one_line, printable
 

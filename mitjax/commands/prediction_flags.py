@@ -5,7 +5,7 @@ import csv
 import dataclasses
 from typing import Any
 
-from mitjax.formats.load import KINDS, Hints
+from mitjax.predictions.load import KINDS, Hints
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:

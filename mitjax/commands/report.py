@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mitjax import console
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.errors import UserError, unknown
+from mitjax.exit_status import exit_status
 from mitjax.files import user_path, write_atomically
 from mitjax.text import printable
 

@@ -8,14 +8,15 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.commands.config_flags import parse_with_config
 from mitjax.errors import PassingFault, RunError, UserError
+from mitjax.exit_status import exit_status
 from mitjax.text import percent, printable
 
 if TYPE_CHECKING:
-    from mitjax.runs.sweep import Outcome
-    from mitjax.runs.sweep_grid import Axes, Cell
+    from mitjax.sweeps.grid import Axes, Cell
+    from mitjax.sweeps.sweep import Outcome
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,8 +69,9 @@ def _sweep(argv: Sequence[str] | None) -> None:
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
     import jax
 
-    from mitjax.commands import cpu_memory, process
-    from mitjax.runs import sweep, sweep_grid
+    from mitjax.sweeps import grid as sweep_grid
+    from mitjax.sweeps import sweep
+    from mitjax.training import cpu_memory, process
 
     cpu_memory.prepare()
     has_workers = arguments.ray or arguments.parallel not in (None, 1)
@@ -94,9 +96,9 @@ def _sweep(argv: Sequence[str] | None) -> None:
 
 
 def _run_in_workers(cells: Sequence["Cell"], axes: "Axes", arguments: argparse.Namespace) -> list["Outcome"]:
-    from mitjax.commands.workers import on_machine
-    from mitjax.commands.workers.worker import ConfigFile
     from mitjax.config.loading import split_spec
+    from mitjax.sweeps import on_machine
+    from mitjax.sweeps.worker import ConfigFile
 
     file, preset = split_spec(arguments.config)
     config_file = ConfigFile(file, axes.get("method.name", [preset]))
@@ -105,7 +107,7 @@ def _run_in_workers(cells: Sequence["Cell"], axes: "Axes", arguments: argparse.N
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Ray would hide lines that differ only in their numbers.
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # It would colour a log file too.
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # It would try a wrong address for many minutes.
-    from mitjax.commands.workers import on_ray
+    from mitjax.sweeps import on_ray
 
     return on_ray.run_all(config_file, cells, arguments.workdir, arguments.ray, arguments.parallel)
 

@@ -7,8 +7,9 @@ import os
 from collections.abc import Sequence
 
 from mitjax import console
-from mitjax.commands.common import exit_status, make_parser
+from mitjax.commands.common import make_parser
 from mitjax.commands.config_flags import parse_with_config
+from mitjax.exit_status import exit_status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,18 +42,17 @@ def _parser() -> argparse.ArgumentParser:
 def _train(argv: Sequence[str] | None) -> None:
     arguments = parse_with_config(_parser(), argv)
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
-    from mitjax.commands import cpu_memory, joining
     from mitjax.config.loading import load_config
-    from mitjax.training import hosts
+    from mitjax.training import cpu_memory, hosts, joining
 
     cpu_memory.prepare()
     flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(joining.Connection)}
     with joining.joined(joining.Connection(**flags)):
         config = hosts.together(load_config, arguments.config, arguments.overrides)
 
-        from mitjax.commands import process
         from mitjax.reporting.terminal import format_results
         from mitjax.runs.running import run_experiment
+        from mitjax.training import process
 
         run = run_experiment(config, arguments.workdir, process.take_over())
     if hosts.is_leader():

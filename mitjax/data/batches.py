@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mitjax.data import cropping
 from mitjax.data.splits import Split
 from mitjax.data.streaming import Request, Stream
+from mitjax.images import cropping
 from mitjax.methods.interface import Pair, Pairing
 
 T = TypeVar("T")

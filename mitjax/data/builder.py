@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 
-from mitjax.data import images
 from mitjax.data.source import Contents, Examples, Original
+from mitjax.images import pixels as images
 
 _SHARD_BYTES = 32 << 20
 # A stream keeps all of its shards open.

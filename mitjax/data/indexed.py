@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mitjax import console
-from mitjax.data import builder, cropping, images, opening, records, survey
-from mitjax.data.decoding import Decoding
+from mitjax.data import builder, records
 from mitjax.data.prepared import Prepared, check_labels
 from mitjax.data.source import Contents, Examples, image_names
 from mitjax.data.sources.user_data import SizeRange
 from mitjax.data.streaming import Stream
 from mitjax.errors import UserError
+from mitjax.images import cropping, opening, survey
+from mitjax.images import pixels as images
+from mitjax.images.decoding import Decoding
 
 FORMAT_VERSION = 1
 _INDEX = "index.npz"

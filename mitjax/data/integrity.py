@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from mitjax.data import prepared
-from mitjax.data.decoding import Decoding
 from mitjax.data.source import Contents, Examples
 from mitjax.files import write_atomically
+from mitjax.images.decoding import Decoding
 
 FORMAT_VERSION = 1
 _BLOCK_BYTES = 1 << 20

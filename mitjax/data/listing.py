@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from mitjax.data import opening
+from mitjax.images import opening
 
 # A file with one of these is meant as an image, and is reported if it cannot be read.
 _SUFFIXES = frozenset(

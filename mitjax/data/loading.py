@@ -9,15 +9,16 @@ from ml_collections import ConfigDict
 
 from mitjax import console
 from mitjax.config.defaults import IMAGENET, OWN_DATA
-from mitjax.data import cache, images, splits
+from mitjax.data import cache, splits
 from mitjax.data.catalogue import SOURCES
-from mitjax.data.decoding import NEWEST_VERSION
 from mitjax.data.prepared import Prepared
 from mitjax.data.quality import balancing_caveat, find_caveats
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.sources import custom
 from mitjax.data.sources.user_data import SizeRange
 from mitjax.errors import UserError
+from mitjax.images import pixels as images
+from mitjax.images.decoding import NEWEST_VERSION
 from mitjax.text import shortlist
 
 _SIZES_FROM_SCRATCH = SizeRange(8, 128)

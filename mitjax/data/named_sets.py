@@ -9,12 +9,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from mitjax.data import archives, images, levels, listing
+from mitjax.data import archives, listing
 from mitjax.data.catalogue import SOURCES
-from mitjax.data.decoding import Decoding
 from mitjax.data.source import Images
 from mitjax.data.sources import arrays, layout
 from mitjax.errors import UserError, is_disk_full
+from mitjax.images import levels
+from mitjax.images import pixels as images
+from mitjax.images.decoding import Decoding
 from mitjax.text import shortlist
 
 T = TypeVar("T")

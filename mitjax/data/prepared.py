@@ -12,9 +12,9 @@ import numpy as np
 
 from mitjax import console
 from mitjax.data import mapped
-from mitjax.data.decoding import NEWEST, Decoding
 from mitjax.data.source import Contents
 from mitjax.errors import UserError
+from mitjax.images.decoding import NEWEST, Decoding
 
 FORMAT_VERSION = 1
 _MANIFEST = "prepared.json"

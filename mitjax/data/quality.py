@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mitjax.data.levels import FEWEST_LEVELS
 from mitjax.data.prepared import Prepared
 from mitjax.data.splits import Dataset, Split
 from mitjax.errors import Caveat
+from mitjax.images.levels import FEWEST_LEVELS
 from mitjax.text import one_line
 
 MIN_VAL_SIZE = 100

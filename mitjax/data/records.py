@@ -13,9 +13,10 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
-from mitjax.data import images, memo
+from mitjax.data import memo
 from mitjax.data.builder import without_gcs
 from mitjax.data.sources.user_data import SPLIT_NAMES, by_split
+from mitjax.images import pixels as images
 
 _TFRECORD_HEADER = struct.Struct("<Q4x")
 _TFRECORD_FOOTER_BYTES = 4

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mitjax.data.decoding import NEWEST, NEWEST_VERSION, Decoding
+from mitjax.images.decoding import NEWEST, NEWEST_VERSION, Decoding
 
 # An image file, its content, or uint8 pixels.
 Original = Path | bytes | np.ndarray

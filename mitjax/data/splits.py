@@ -9,10 +9,10 @@ import numpy as np
 
 from mitjax import console
 from mitjax.data import mapped
-from mitjax.data.decoding import NEWEST, Decoding
 from mitjax.data.prepared import Prepared
 from mitjax.data.streaming import Stream
 from mitjax.errors import Caveat, UserError
+from mitjax.images.decoding import NEWEST, Decoding
 
 _TEST_SHARE = 0.2
 

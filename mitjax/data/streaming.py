@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mitjax import console
-from mitjax.data import cropping, images, memo, opening
-from mitjax.data.decoding import Decoding
+from mitjax.data import memo
 from mitjax.errors import RunError
+from mitjax.images import cropping, opening
+from mitjax.images import pixels as images
+from mitjax.images.decoding import Decoding
 from mitjax.text import one_line
 
 # Pillow decodes outside Python's lock. The little work inside it leaves no gain from more threads.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from mitjax.calibration.metrics import Better, Metric, Unit, compared_metrics
 from mitjax.errors import UserError
+from mitjax.evaluation import stored
 from mitjax.reporting.evaluation_report import uncorrupted_sets
-from mitjax.runs.evaluating import stored
 from mitjax.runs.folder import RunFolder
 
 

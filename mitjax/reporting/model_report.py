@@ -11,10 +11,10 @@ from mitjax.calibration import plots
 from mitjax.calibration.classes import names_of
 from mitjax.calibration.predictions import Rows
 from mitjax.errors import UserError
+from mitjax.evaluation.calibrating import Calibration
+from mitjax.evaluation.pictures import pictures_of_test_rows
 from mitjax.reporting import findings, model_figures
 from mitjax.reporting.blocks import Block, Gallery, Heading, Items, Paragraph, Picture, Table
-from mitjax.runs.calibrating import Calibration
-from mitjax.runs.pictures import pictures_of_test_rows
 from mitjax.text import percent
 
 _MOST_CLASSES_IN_A_GRID = 20

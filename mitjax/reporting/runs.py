@@ -13,10 +13,10 @@ from mitjax import console
 from mitjax.calibration.metrics import METRICS, Metric, Unit, compared_metrics
 from mitjax.calibration.predictions import Predictions
 from mitjax.errors import UserError
-from mitjax.formats.load import load
+from mitjax.evaluation import stored
+from mitjax.predictions.load import load
 from mitjax.reporting import evaluations
 from mitjax.reporting.digest import Digest
-from mitjax.runs.evaluating import stored
 from mitjax.runs.folder import CHECKPOINTS, CONFIG, DIGEST, EPOCH_LOG, LOGITS, RESULTS, RunFolder
 from mitjax.runs.identity import identity
 

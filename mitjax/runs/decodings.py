@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from mitjax import console
 from mitjax.config.defaults import OWN_DATA
-from mitjax.data.decoding import FIRST_VERSION, NEWEST_VERSION, Decoding
 from mitjax.data.loading import load_dataset
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
+from mitjax.images.decoding import FIRST_VERSION, NEWEST_VERSION, Decoding
 from mitjax.runs.derived import derive_from_data, image_sizes
 from mitjax.runs.folder import CONFIG, RESTORE, RunFolder
 from mitjax.runs.identity import DEFAULT_PARENT, check_same_run, default_workdir, describe

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mitjax.calibration.summary import assess_logits
-from mitjax.formats.writing import write_logits
+from mitjax.predictions.writing import write_logits
 from mitjax.runs.experiment import Experiment, library_versions
 from mitjax.runs.folder import LOGITS, RELIABILITY, RESULTS
 from mitjax.training import hosts

@@ -18,15 +18,15 @@ from mitjax.calibration.grid import grid_warnings
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import ZERO_PROBABILITY
 from mitjax.config.defaults import FIXED_KEYS, OWN_DATA, flatten, is_option, with_defaults
-from mitjax.data import images
 from mitjax.data.augmentation import Preprocessing
-from mitjax.data.decoding import Decoding
 from mitjax.data.quality import SHIFTED_FREQUENCIES
 from mitjax.errors import UserError
 from mitjax.files import user_path
-from mitjax.formats.calibrator_file import Inputs
-from mitjax.formats.fitted import FittedCalibrator, open_calibrator
+from mitjax.images import pixels as images
+from mitjax.images.decoding import Decoding
 from mitjax.models.catalogue import NETWORKS
+from mitjax.predictions.calibrator_file import Inputs
+from mitjax.predictions.fitted import FittedCalibrator, open_calibrator
 from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESTORE, RESULTS, RunFolder, results_fingerprint
 from mitjax.runs.model_code import rebuild_model
 from mitjax.training import step

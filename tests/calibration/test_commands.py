@@ -8,8 +8,8 @@ import pytest
 from pytest import approx
 from scipy.special import softmax
 
-from mitjax import calibrate, compare
-from mitjax.runs.calibrating import calibration_report
+from mitjax.commands import calibrate, compare
+from mitjax.evaluation.calibrating import calibration_report
 from mitjax.runs.folder import CONFIG, LOGITS, RESULTS, RunFolder
 from tests.calibration.helpers import plain_temperature, splits, summarize
 
@@ -149,7 +149,7 @@ def test_compares_bare_arrays(run):
 
 
 def test_calibrate_imports_nothing_of_training():
-    line = [sys.executable, "-X", "importtime", "-m", "mitjax.calibrate", "model.npz"]
+    line = [sys.executable, "-X", "importtime", "-m", "mitjax", "calibrate", "model.npz"]
     log = subprocess.run(line, capture_output=True, text=True, check=True).stderr
     imported = {entry.split("|")[-1].strip().split(".")[0] for entry in log.splitlines()}
     assert "optax" in imported

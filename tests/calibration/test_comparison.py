@@ -10,8 +10,8 @@ from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.resampling import Estimate
 from mitjax.errors import UserError
+from mitjax.evaluation.judging import compare_models
 from mitjax.reporting.terminal import format_comparison
-from mitjax.runs.judging import compare_models
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,

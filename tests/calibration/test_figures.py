@@ -22,8 +22,8 @@ from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
+from mitjax.evaluation.calibrating import calibration_report
 from mitjax.reporting.terminal import format_summary
-from mitjax.runs.calibrating import calibration_report
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,

@@ -7,12 +7,12 @@ import sys
 import jax
 import pytest
 
-from mitjax import plan
+from mitjax.commands import plan
 from mitjax.config.loading import load_config
 from mitjax.data.loading import load_dataset
-from mitjax.runs import planning
+from mitjax.planning import plan as planning
+from mitjax.planning.plan import count_collectives, count_cycles
 from mitjax.runs.checking import checked
-from mitjax.runs.planning import count_collectives, count_cycles
 from mitjax.training.devices import Devices
 from tests.custom.record_transformers_outputs import seeded_folder
 
@@ -21,7 +21,15 @@ needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason="needs the tpu extr
 
 
 def compiled(config, topology, *flags):
-    command = [sys.executable, "-m", "mitjax.plan", f"--config={config}", f"--topology={topology}", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "mitjax",
+        "plan",
+        f"--config={config}",
+        f"--topology={topology}",
+        "--json",
+    ]
     return json.loads(subprocess.check_output([*command, *flags], env=os.environ | {"XLA_FLAGS": ""}))
 
 

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import strategies as st
 
 import mitjax
-from mitjax import report
+from mitjax.commands import report
 from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config
 from mitjax.reporting import figures, formats, paper

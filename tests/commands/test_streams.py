@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mitjax.commands.common import exit_status
+from mitjax.exit_status import exit_status
 from tests.calibration.helpers import simulate
 
 

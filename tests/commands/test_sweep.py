@@ -6,10 +6,11 @@ import jax
 import pytest
 from hypothesis import strategies as st
 
-from mitjax import sweep, train
+from mitjax import train
+from mitjax.commands import sweep
 from mitjax.errors import PassingFault
 from mitjax.runs import running
-from mitjax.runs import sweep_grid as cells
+from mitjax.sweeps import grid as cells
 from tests.training import runs
 
 CONFIG = """

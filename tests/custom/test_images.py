@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from mitjax.data import images, opening
-from mitjax.data.decoding import FIRST, NEWEST
 from mitjax.errors import UserError
+from mitjax.images import opening
+from mitjax.images import pixels as images
+from mitjax.images.decoding import FIRST, NEWEST
 from tests.custom.samples import image_case, noise, png_chunk, save
 
 ORANGE = (255, 128, 0)

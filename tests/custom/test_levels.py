@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from mitjax.data import images
-from mitjax.data.decoding import FIRST, NEWEST, Decoding
 from mitjax.errors import UserError
+from mitjax.images import pixels as images
+from mitjax.images.decoding import FIRST, NEWEST, Decoding
 from tests.custom.samples import image_case, load, noise, png_chunk, save
 
 GREY = noise(0, (8, 8))

@@ -187,7 +187,7 @@ def test_a_server_that_hangs_up_is_waited_for_but_not_one_out_of_reach(server, f
 
 FIND_WEIGHTS = """
 import time
-from mitjax.commands.common import exit_status
+from mitjax.exit_status import exit_status
 from mitjax.models import hub
 time.sleep = lambda seconds: None  # The client's pauses between its own attempts.
 raise SystemExit(exit_status(lambda: hub.find_weights("some/weights")))

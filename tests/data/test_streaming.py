@@ -16,12 +16,14 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, PngImagePlugin
 
 import mitjax
-from mitjax.data import cropping, download, images, opening, prepared, streaming
+from mitjax.data import download, prepared, streaming
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
-from mitjax.data.decoding import Decoding
 from mitjax.data.loading import load_dataset
 from mitjax.errors import RunError, UserError
+from mitjax.images import cropping, opening
+from mitjax.images import pixels as images
+from mitjax.images.decoding import Decoding
 from mitjax.methods import pairing
 from tests.custom.samples import class_folders, config_of, load, noise, run_command, save
 

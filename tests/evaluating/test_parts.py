@@ -13,10 +13,10 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from mitjax.calibration.unknown import separation
 from mitjax.data.corruptions import CORRUPTIONS, SEVERITIES, Corrupted
-from mitjax.data.decoding import NEWEST
 from mitjax.data.named_sets import open_set
 from mitjax.data.splits import Split
 from mitjax.errors import UserError
+from mitjax.images.decoding import NEWEST
 from mitjax.training.mixup_inference import mixup_logits
 from tests.custom.samples import noise, save
 

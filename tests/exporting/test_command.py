@@ -13,8 +13,8 @@ from scipy.special import softmax
 import mitjax
 from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.export import onnx_file
 from mitjax.runs.derived import derive_from_model
-from mitjax.runs.exporting import onnx_file
 from tests.custom.samples import config_of, noise, run_command, torch_tensors, weights_file
 from tests.exporting.samples import MEAN, NAMES, STD, TEMPERATURE, make_run, unpack_release
 from tests.training.runs import snapshot

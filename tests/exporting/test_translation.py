@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from jax import lax
 
 from mitjax.errors import UserError
+from mitjax.export.graph import Graph
+from mitjax.export.translation import translate
 from mitjax.models.resnet import ResNet
-from mitjax.runs.exporting.graph import Graph
-from mitjax.runs.exporting.translation import translate
 
 SHAPE = (7, 6, 4)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mitjax.commands import clusters
+from mitjax.training import clusters
 
 STEP = {"SLURM_STEP_NODELIST": "node1", "SLURM_STEP_NUM_TASKS": "2"}
 

@@ -120,7 +120,7 @@ ARRAY |= {"SLURM_ARRAY_TASK_MIN": "1", "SLURM_ARRAY_TASK_MAX": "4", "SLURM_ARRAY
 def test_a_job_of_an_array_sweeps_its_share_and_requeues_only_itself(world, job):
     world.plan("138")
     assert world.run(job, *AWKWARD_WORDS, **ARRAY).returncode == 138
-    assert world.calls("python") == [["-m", "mitjax.sweep", "--share=3/4", *AWKWARD_WORDS]]
+    assert world.calls("python") == [["-m", "mitjax", "sweep", "--share=3/4", *AWKWARD_WORDS]]
     assert ["requeue", "77_4"] in world.calls("scontrol")
 
 
@@ -133,4 +133,4 @@ def test_an_array_with_gaps_or_many_tasks_is_refused(world, job, wrong):
 def test_a_host_of_a_pod_sweeps_its_share(world):
     assert world.run(LAUNCH / "pod_sweep.sh", "--seeds=0").returncode == 2
     assert world.run(LAUNCH / "pod_sweep.sh", "1/4", *AWKWARD_WORDS).returncode == 0
-    assert world.calls("python") == [["-m", "mitjax.sweep", "--share=1/4", *AWKWARD_WORDS]]
+    assert world.calls("python") == [["-m", "mitjax", "sweep", "--share=1/4", *AWKWARD_WORDS]]

@@ -112,10 +112,10 @@ def test_public_names_and_config_keys_remain(recorded):
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize("command", COMMANDS)
-def test_modules_and_flags_remain(command, recorded, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["mitjax", "--help"])
+def test_commands_and_flags_remain(command, recorded, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mitjax", command, "--help"])
     with pytest.raises(SystemExit, match="0"):
-        runpy.run_module(f"mitjax.{'main' if command == 'train' else command}", run_name="__main__")
+        runpy.run_module("mitjax", run_name="__main__")
     assert set(re.findall(r"--[a-z][a-z-]+\b", capsys.readouterr().out)) >= set(recorded["flags"][command])
 
 

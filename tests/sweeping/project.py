@@ -82,7 +82,7 @@ class Project:
 
     @contextlib.contextmanager
     def sweep(self, *flags, workdir="grid", prefix=()):
-        command = [*prefix, sys.executable, "-m", "mitjax.sweep", *self.flags(workdir), *flags]
+        command = [*prefix, sys.executable, "-m", "mitjax", "sweep", *self.flags(workdir), *flags]
         with (self.root / "log").open("w") as log:
             process = psutil.Popen(
                 command, cwd=self.code, stdout=subprocess.PIPE, stderr=log, text=True, process_group=0
@@ -127,7 +127,7 @@ def wait_until(condition):
 def workers_of(process):
     def is_worker(child):
         with contextlib.suppress(psutil.Error):
-            return "mitjax.commands.workers" in child.cmdline()
+            return "mitjax.sweeps" in child.cmdline()
 
     return list(filter(is_worker, process.children(recursive=True)))
 

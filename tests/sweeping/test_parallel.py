@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from mitjax import sweep
+from mitjax.commands import sweep
 from tests.sweeping.project import Project, has_ended, wait_until, workers_of
 from tests.training import runs
 

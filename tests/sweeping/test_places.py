@@ -4,9 +4,9 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from mitjax.commands.workers import places
-from mitjax.commands.workers.ray_request import choose_request
 from mitjax.errors import RunError, UserError
+from mitjax.sweeps import places
+from mitjax.sweeps.ray_request import choose_request
 
 
 def divided(platform, chips, count, **variables):

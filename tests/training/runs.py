@@ -11,10 +11,10 @@ import time
 import jax
 import numpy as np
 
-from mitjax.commands.process import take_over
 from mitjax.config.loading import load_config
 from mitjax.runs.running import run_experiment
 from mitjax.training.devices import Devices
+from mitjax.training.process import take_over
 
 # 3 epochs of 8 steps. The 21 and 37 rows of validation and test fill no batch evenly.
 TINY = {

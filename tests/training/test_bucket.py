@@ -13,8 +13,8 @@ import pytest
 from etils.epath import gpath
 
 from mitjax import buckets, calibration_report, retrying
-from mitjax.commands.common import exit_status
 from mitjax.errors import PassingFault, RunError, UserError
+from mitjax.exit_status import exit_status
 from mitjax.runs import locking
 from mitjax.runs.folder import RunFolder
 from mitjax.training import checkpoint_stores

@@ -4,7 +4,7 @@ import sys
 
 PROGRAM = """
 import jax
-from mitjax.commands import compilation_cache as compilation
+from mitjax.training import compilation_cache as compilation
 
 compilation._LEAST_SECONDS = 0
 compilation.use_cache()

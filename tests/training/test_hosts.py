@@ -8,8 +8,8 @@ import signal
 import numpy as np
 import pytest
 
-from mitjax.commands import clusters
 from mitjax.methods.presets import PRESETS
+from mitjax.training import clusters
 from tests.training import runs
 
 slow = pytest.mark.slow

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mitjax.data import images, mapped, opening
+from mitjax.data import mapped
 from mitjax.data.source import Contents, Examples
 from mitjax.data.sources.user_data import SPLIT_NAMES, SizeRange, by_split, check_classes
+from mitjax.images import opening
+from mitjax.images import pixels as images
 from mitjax.text import shortlist
 
 _IMAGES = {"images", "image", "imgs", "x", "data"}

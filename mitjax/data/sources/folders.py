@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from mitjax import console
-from mitjax.data import images, levels, listing, survey
-from mitjax.data.decoding import FIRST_VERSION
+from mitjax.data import listing
 from mitjax.data.source import Contents, Examples
 from mitjax.data.sources import layout
 from mitjax.data.sources.user_data import SizeRange, check_classes
+from mitjax.images import levels, survey
+from mitjax.images import pixels as images
+from mitjax.images.decoding import FIRST_VERSION
 from mitjax.text import shortlist
 
 _IMAGES_AT_ONCE = 64

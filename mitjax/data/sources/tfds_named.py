@@ -13,12 +13,14 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from mitjax import console
-from mitjax.data import cache, images, levels, opening, records, survey
+from mitjax.data import cache, records
 from mitjax.data.builder import without_gcs
 from mitjax.data.source import Contents, Examples, Source, image_names
 from mitjax.data.sources import custom
 from mitjax.data.sources.user_data import SizeRange, check_classes
 from mitjax.errors import UserError, is_disk_full
+from mitjax.images import levels, opening, survey
+from mitjax.images import pixels as images
 from mitjax.text import shortlist
 
 _IMAGES_MEASURED = 1000

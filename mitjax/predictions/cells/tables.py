@@ -1,0 +1,211 @@
+"""Text tables. chardet finds the encoding, CleverCSV the separator, and Arrow parses."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import itertools
+import os
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO
+
+import chardet
+import clevercsv
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from mitjax.errors import UserError
+from mitjax.predictions.cells.arrow import NUMBER, as_column
+from mitjax.predictions.cells.sheet import Headings, Sheet, check_size, clean
+
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NO_SEPARATOR = "\x1f"
+_BLANK = r"^\s*$|^```"
+
+
+@dataclasses.dataclass
+class _Body:
+    """The rows under the header, in UTF-8."""
+
+    data: pa.Buffer
+    separator: str
+    width: int
+    lines_above: int
+    has_quotes: bool
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Slow, and only for messages: Arrow does not say on which line a row stood."""
+        return _rows(io.TextIOWrapper(io.BytesIO(self.data), "utf-8"), self.separator, self.lines_above)
+
+    def line(self, row: int) -> int:
+        return max(number for number, _ in itertools.islice(self.rows(), row + 1))
+
+
+def read_text(file: IO[bytes], headings: Headings) -> Sheet:
+    text, is_heading = _decoded(file), headings.is_known
+    head = list(itertools.islice(text, 100))
+    separator = _separator([line for line in head if not _is_blank(line)], is_heading)
+    head = [_squeezed(line, separator) for line in head]
+    if not (numbered := list(_rows(head, separator))):
+        raise UserError("It is empty. Save the predictions again.")
+    header, start = _find_header([_trimmed(cells) for _, cells in numbered], is_heading)
+    rows, above = [cells for _, cells in numbered[start:]], numbered[start - 1][0] if start else 0
+    # Spreadsheets pad rows with empty cells, which are no columns.
+    width, filled = statistics.mode(map(len, rows)), max(len(_trimmed(cells)) for cells in rows)
+    if header and (filled > len(header) or width < len(header)):
+        width = len(header)
+
+    body = _body("".join(head[above:]), text, separator, width, above)
+    names = header or [str(number + 1) for number in range(filled)]
+    tops = zip(names, *rows[:5], strict=False)
+    table = _parsed(body, [_is_plain_score(cells) and not headings.is_text(name) for name, *cells in tops])
+    found = map(as_column, names, table.columns)
+    return Sheet(list(filter(None, found)), is_table=True, has_names=bool(header), line=body.line)
+
+
+def _decoded(file: IO[bytes]) -> IO[str]:
+    check_size(0, 0, file.seek(0, os.SEEK_END))
+    file.seek(0)
+    encoding = chardet.detect(file.read(2**17), include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise UserError("It is neither text nor NumPy's format. Save the predictions as CSV, .npy or .npz.")
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors="backslashreplace")
+
+
+def _body(start: str, rest: IO[str], separator: str, width: int, lines_above: int) -> _Body:
+    """Refuses a table past the limits as its lines are counted, before any cell is parsed."""
+    data, block, count, has_quotes = pa.BufferOutputStream(), start.encode(), 0, False
+    while block:
+        count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        check_size(count, count * (width - 1))
+        has_quotes |= b'"' in block
+        data.write(block)
+        block = _squeezed(rest.read(2**16) + rest.readline(), separator).encode()
+    return _Body(data.getvalue(), separator, width, lines_above, has_quotes)
+
+
+def _parsed(body: _Body, are_scores: list[bool]) -> pa.Table:
+    """Scores are parsed as numbers at once. If a cell is none, all stay text, so that it can be shown."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if any(are_scores):
+            return _read_csv(body, are_scores)
+    try:
+        table = _read_csv(body, [])
+    except pa.ArrowInvalid as error:
+        if (ragged := next((row for row in body.rows() if len(row[1]) != body.width), None)) is None:
+            raise
+        raise UserError(
+            f"The row on line {ragged[0]} has {len(ragged[1])} fields where the table has {body.width}. The "
+            "file may be truncated, or hold an unquoted separator. Correct that row."
+        ) from error
+    if not pc.any(pc.match_substring_regex(table[0], _BLANK)).as_py():
+        return table
+    joined = pc.binary_join_element_wise(*table.columns, "")
+    return table.filter(pc.invert(pc.match_substring_regex(joined, _BLANK)))
+
+
+def _read_csv(body: _Body, are_scores: list[bool]) -> pa.Table:
+    types = {str(index): "string" for index in range(body.width)}
+    types |= {name: "float64" for name, is_score in zip(types, are_scores, strict=False) if is_score}
+    # Arrow's threads must not call back into Python, so only the slow reading as text skips blank rows.
+    is_quick = any(are_scores)
+    table = pa.csv.read_csv(
+        pa.BufferReader(body.data),
+        pa.csv.ReadOptions(column_names=list(types), block_size=2**22, use_threads=is_quick),
+        pa.csv.ParseOptions(
+            delimiter=body.separator,
+            newlines_in_values=body.has_quotes,
+            invalid_row_handler=None if is_quick else lambda row: "skip" if _is_blank(row.text) else "error",
+        ),
+        pa.csv.ConvertOptions(column_types=types, null_values=[], check_utf8=False),
+    )
+    # Arrow lets an open quote swallow the rest of the file.
+    if str(table[-1][-1].as_py()).endswith("\n") and not bytes(body.data[-99:]).rstrip().endswith(b'"'):
+        raise UserError(f"A quote near line {body.line(len(table) - 1)} is never closed. Correct that row.")
+    return table
+
+
+def _separator(lines: list[str], is_heading: Callable[[str], bool]) -> str:
+    # Under the one heading `score`, a comma is a decimal mark.
+    has_one_heading = lines and re.fullmatch(r"\w+\n", lines[0]) and is_heading(lines[0])
+    if has_one_heading and all(map(_is_number, lines[1:])):
+        return _NO_SEPARATOR
+    # The later lines are free of titles. A space separates only numbers, for class names have spaces too.
+    sample = [_squeezed(line, " ") for line in lines[len(lines) // 2 :][-10:]]
+    has_spaced_numbers = all(any(map(_is_number, line.split())) for line in sample)
+    has_decimal_commas = all(" " in line for line in sample) and all(
+        _is_number(word) and word[-1] != "," for word in " ".join(sample).split() if "," in word
+    )
+    candidates = list("\t;|" + "," * (not has_decimal_commas) + " " * has_spaced_numbers)
+    dialect = clevercsv.Detector().detect("".join(sample), candidates, method="consistency")
+    return (dialect and dialect.delimiter) or _NO_SEPARATOR
+
+
+def _find_header(rows: list[list[str]], is_heading: Callable[[str], bool]) -> tuple[list[str], int]:
+    """The header, if any, and the index of the first row of data. Whatever stands above is a title."""
+    body, occurrences = rows[len(rows) // 2 :], Counter(cell for cells in rows for cell in set(cells))
+    width = statistics.median_high(map(len, body))
+    usual = statistics.median_high(sum(map(_is_number, cells)) for cells in body)
+    start, candidates = None, []
+    for index, cells in enumerate(rows):
+        if len(cells) < max(width - 1, min(width, 2)):
+            continue
+        numbers = list(filter(_is_number, cells))
+        known = sum(occurrences[cell] == 1 and is_heading(cell) for cell in cells if cell not in numbers)
+        # pandas numbers the columns that have no names.
+        counts = cells == list(map(str, range(len(cells)))) and (width > 2 or _has_fraction(rows[-1]))
+        is_data = _has_fraction(cells) or (len(numbers) >= usual and not counts)
+        start = index if start is None and is_data else start
+        if not _has_fraction(cells) and (start is None or (known and (index == start or not is_data))):
+            candidates.append((known, len(cells), index))
+    if not candidates:
+        return [], start or 0
+    index = max(candidates)[-1]
+    header, data = rows[index], rows[index + 1 :]
+    if not data:
+        raise UserError("It has a header but no rows. Save the predictions again.")
+    # R's write.table gives its row names no heading.
+    row_names = {cells[0] for cells in data if len(cells) == len(header) + 1 and not _has_fraction(cells[:1])}
+    return [""] * (len(row_names) == len(data)) + header, index + 1
+
+
+def _rows(lines: Iterable[str], separator: str, offset: int = 0) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator)
+    try:
+        yield from ((offset + reader.line_num, cells) for cells in reader if not _is_blank("".join(cells)))
+    except csv.Error as error:
+        raise UserError(f"Near line {offset + reader.line_num}: {error}. Look for an open quote.") from error
+
+
+def _squeezed(lines: str, separator: str) -> str:
+    """Columns that spaces align, with one space between them, and without the `#` of NumPy's header."""
+    if separator != " ":
+        return lines
+    return re.sub("  +", " ", lines).replace(" \n", "\n").replace("\n ", "\n").strip(" ").removeprefix("# ")
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = list(map(clean, cells))
+    return cells[: max((index for index, cell in enumerate(cells) if cell), default=0) + 1]
+
+
+def _is_blank(text: str) -> bool:
+    return not text.strip(" \t\n\xa0,;|") or text.startswith("```")
+
+
+def _is_number(cell: str) -> bool:
+    return re.match(NUMBER, cell.strip()) is not None
+
+
+def _has_fraction(cells: list[str]) -> bool:
+    return any(_is_number(cell) and not re.fullmatch(r"-?\d+(\.0)?", cell) for cell in cells)
+
+
+def _is_plain_score(cells: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-?\d+\.\d*[1-9]\d*(e[-+]?\d+)?", cell) for cell in cells)

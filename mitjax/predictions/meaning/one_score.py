@@ -1,0 +1,175 @@
+"""The readings of one column: the predicted class's confidence, or the score of one of two classes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mitjax.calibration.unknown import separation
+from mitjax.errors import UserError, unknown
+from mitjax.predictions.cells.sheet import Column, Sheet
+from mitjax.predictions.meaning import columns, kinds, names
+from mitjax.predictions.meaning.columns import Group
+from mitjax.predictions.meaning.hints import LOGITS, PROBABILITIES
+from mitjax.predictions.meaning.reading import Question, Reading
+
+PIPELINE_NOTE = "`label` looks like the model's prediction. If so, give the true labels with --labels."
+_OF_THE_LABEL = (
+    "The score may be that of each row's true class. If so, save the predicted class's in its place."
+)
+_TOP_LOGIT = "The top label's logit gives no confidence. Save its probability, or all logits."
+
+
+def one_score(question: Question, reading: Reading) -> Iterator[Reading]:
+    hints, score, label = question.hints, reading.scores[0], question.label
+    others = [column for column in question.free if column is not score]
+    if hints.prediction_column is not None:
+        if _is_logit(question, score):
+            raise UserError(_TOP_LOGIT)
+        yield _top(reading, columns.find(question.sheet, hints.prediction_column, "prediction column"))
+    elif hints.positive is None and (predictions := _predictions(question, others)):
+        for prediction in predictions:
+            yield from _beside(prediction, question, reading)
+    else:
+        yield from _one_of_two(question, reading, _pair(question, question.seen))
+        # A score that is never low may be the confidence of predictions under a name that is not known.
+        is_open = question.sheet.is_table and not (hints.positive or hints.classes)
+        if label is not None and is_open and _may_be_confidence(score, len(question.seen)):
+            for column in columns.like(label, others):
+                yield _top(reading, column).doubted("No column is named as the predicted label.")
+
+
+def pipeline_label(sheet: Sheet) -> Group:
+    """The column `label`, if the score beside it shows it to be a prediction, as in pipelines and PyCaret."""
+    if not sheet.is_table or not (found := columns.named(sheet.columns, {"label"})[:1]):
+        return []
+    label, is_pycaret = found[0], found[0].name == "Label"
+    for score in sheet.columns:
+        if is_pycaret and score.name.startswith("Score_"):
+            return found
+        name = names.parse(score.name)
+        if name.is_plain and name.kind != LOGITS and columns.width(score) == 1 and columns.is_measured(score):
+            is_confidence = _may_be_confidence(score, len(columns.classes_in(label)))
+            return found if is_confidence or (is_pycaret and _cut(score, label)) else []
+    return []
+
+
+def _predictions(question: Question, others: Group) -> Group:
+    if found := columns.named(others, names.PREDICTED):
+        return found
+    # Beside the true labels, a `label` that differs from them in some rows is a prediction too.
+    true, labels = question.label, columns.named(others, {"label"})
+    outputs = pipeline_label(question.sheet)
+    return [c for c in labels if c in outputs or (true is not None and 0 < columns.agreement(c, true) < 1)]
+
+
+def _beside(prediction: Column, question: Question, reading: Reading) -> Iterator[Reading]:
+    """One class's score decides the prediction by a threshold. A confidence is never below chance."""
+    score, top = reading.scores[0], _top(reading, prediction)
+    name, true, predicted = question.name(score), question.seen, columns.classes_in(prediction)
+    seen = true + predicted if true.keys() & predicted else max(true, predicted, key=len)
+    pair, favoured, is_logit = _pair(question, seen), _cut(score, prediction), _is_logit(question, score)
+    binary = list(_one_of_two(question, reading, pair, favoured))
+    is_confidence = not is_logit and _may_be_confidence(score, len(seen), slack=0.1 if pair else 0.25)
+
+    if is_logit and not pair and (question.hints.score_columns or name.kind == LOGITS):
+        raise UserError(_TOP_LOGIT)
+    if pair and ((favoured and not is_confidence) or name.rest in names.Classes(pair)):
+        yield from binary
+        if name.is_top and not is_logit and not (question.hints.classes or names.no_and_yes(pair)):
+            yield top  # The rows may show only two classes of many.
+    elif is_confidence or (name.is_top and not is_logit):
+        is_unnamed = name.kind is None or bool(name.rest)
+        yield top.doubted(f"{score.name!r} is not named as a confidence.", when=is_unnamed)
+        if favoured and not name.is_top:  # as with a threshold above 0.5
+            yield from binary
+    elif pair and max(predicted.values(), default=0) > 0.95 * predicted.total():
+        yield from binary  # Predictions of only one class say nothing about the score.
+    elif name.kind is not None or question.hints.score_columns:
+        for each in binary if is_logit else [*binary, top]:
+            yield each.doubted(f"The predictions in {prediction.name!r} do not follow from {score.name!r}.")
+
+
+def _top(reading: Reading, prediction: Column) -> Reading:
+    if (len(prediction), columns.width(prediction)) != (len(reading.scores[0]), 1):
+        raise UserError("Give one true label, one predicted label and one confidence a row.")
+    return Reading(reading.scores, reading.label, PROBABILITIES, prediction=prediction)
+
+
+def _one_of_two(
+    question: Question, reading: Reading, pair: list[str], favoured: str = ""
+) -> Iterator[Reading]:
+    """`favoured` is the class that the predicted labels show the score to be for."""
+    hints, name = question.hints, question.name(reading.scores[0])
+    if not pair:
+        return
+    if len(pair) == 1:  # The other class never occurs.
+        other = hints.positive or name.rest
+        pair = [*pair, other if other and other not in names.Classes(pair) else f"not {pair[0]}"]
+    is_ordered = bool(question.listed_classes or names.no_and_yes(pair))
+    if hints.positive is None:
+        places = _places_by_name(name.rest, pair, is_ordered) | names.Classes(pair).indices([favoured])
+    elif not (places := names.Classes(pair).indices([hints.positive])):
+        raise unknown("class", hints.positive, [repr(text)[1:-1] for text in pair])
+    is_like_known = question.known_positive or (question.known_kind and question.needs_label)
+    lacks_prediction = name.is_top and not (places or hints.classes or is_like_known)
+    spellings = set(map(names.key, question.label.categories[0] if question.label else pair))
+    may_be_of_label = name.kind is not None and names.key(name.rest) in names.OF_THE_LABEL - spellings
+    doubt = "It has a confidence but no predicted label. Add a column `pred_label`."
+    by_position = question.seen.keys() <= {"0", "1"} and not any(map(names.is_integer, pair))
+    for place in places or ([1, 0] if lacks_prediction else _usual_places(question, pair)):
+        found = replace(reading, positive=pair[place], classes=pair, by_position=by_position)
+        found = found.doubted(_OF_THE_LABEL, when=may_be_of_label and not hints.positive)
+        yield found.doubted(doubt, when=lacks_prediction)
+
+
+def _usual_places(question: Question, pair: list[str]) -> list[int]:
+    """Whose score it is where the column does not say."""
+    if question.hints.classes or question.saved_classes:
+        return [1]
+    natural = names.no_and_yes(pair)
+    if places := names.Classes(pair).indices([question.known_positive or (natural[1] if natural else "")]):
+        return list(places)
+    return [1] if question.known_classes and question.needs_label else [1, 0]
+
+
+def _places_by_name(rest: str, pair: list[str], is_ordered: bool) -> set[int]:
+    """Which of the two classes the rest of a score's name may stand for."""
+    classes, words = names.Classes(pair), names.words(rest)
+    if rest in ("0", "1") and (is_ordered or all(map(names.is_integer, pair))):
+        return classes.indices([rest]) | {int(rest)}  # `prob_1` may also be `predict_proba`'s second column.
+    if rest not in classes and names.NEGATIONS.intersection(words):
+        return {0, 1}
+    return classes.indices([rest]) or classes.indices(words)
+
+
+def _pair(question: Question, seen: Counter[str]) -> list[str]:
+    """The two classes, or none if there are more. A few rows of a third are faults, to be reported."""
+    pair = [text for text, _ in seen.most_common(2)]
+    if len(question.listed_classes) > 2 or sum(seen[text] for text in pair) < 0.95 * seen.total():
+        return []
+    return question.listed_classes or names.no_and_yes(pair) or sorted(pair)
+
+
+def _is_logit(question: Question, score: Column) -> bool:
+    is_said = LOGITS in (question.hints.kind, question.name(score).kind)
+    return is_said or PROBABILITIES not in kinds.possible_kinds(columns.matrix([score]))
+
+
+def _may_be_confidence(score: Column, num_classes: int, slack: float = 0.05) -> bool:
+    """The likeliest of K classes has a probability of at least 1 / K, in all but `slack` of the rows."""
+    is_low = kinds.as_fractions(columns.matrix([score])) < 1 / max(num_classes, 2) - 0.005
+    return bool(is_low.mean() < slack)
+
+
+def _cut(score: Column, prediction: Column) -> str:
+    """The class that is predicted where the score is above some threshold, if there is one."""
+    (texts, rows), values = prediction.categories, kinds.as_fractions(columns.matrix([score], "values"))[:, 0]
+    if len(commonest := np.argsort(-np.bincount(rows))[:2]) < 2:
+        return ""
+    low, high = sorted(commonest, key=lambda index: np.median(np.nan_to_num(values[rows == index])))
+    others = values[rows == low]
+    auroc = separation(values[rows == high], others)["auroc"]
+    # Confidences too may be higher for one class, so scores above a half must be cut cleanly.
+    return texts[high] if auroc > (0.999 if 0.5 <= np.median(others) <= 1 else 0.9) else ""

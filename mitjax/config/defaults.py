@@ -68,6 +68,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
             "checkpoint_every_steps": placeholder(int),
             "validate_every_epochs": 1,
             "steps_per_call": placeholder(int),
+            "one_cuda_graph": False,
             "data": {
                 "name": "digits",
                 "path": placeholder(object),

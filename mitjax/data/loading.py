@@ -18,7 +18,7 @@ from mitjax.data.sources import custom
 from mitjax.data.sources.user_data import SizeRange
 from mitjax.errors import UserError
 from mitjax.images import pixels as images
-from mitjax.images.decoding import NEWEST_VERSION
+from mitjax.images.decoding import NEWEST, Decoding
 from mitjax.text import shortlist
 
 _SIZES_FROM_SCRATCH = SizeRange(8, 128)
@@ -33,17 +33,17 @@ def load_dataset(
     *,
     pretrained: bool = False,
     sizes: SizeRange | None = None,
-    decoding_version: int = NEWEST_VERSION,
+    decoding: Decoding = NEWEST,
 ) -> splits.Dataset:
     """Loads what the `data` section of a config names, and only reads that section.
 
     A user's own images get `data.image_size`, or else one of the network's `sizes`, or else one that suits
-    a ResNet, `pretrained` or not. `decoding_version` is for a run that began with an earlier decoding.
+    a ResNet, `pretrained` or not. `decoding` is the one that a stored run began with.
     """
     is_own = data.name in (OWN_DATA, IMAGENET)
     sizes = (sizes or (_SIZES_PRETRAINED if pretrained else _SIZES_FROM_SCRATCH)) if is_own else _ANY_SIZE
     sizes = SizeRange(data.image_size, data.image_size) if data.image_size else sizes
-    dataset = _load_own(data, sizes, decoding_version) if is_own else _load_built_in(data, sizes)
+    dataset = _load_own(data, sizes, decoding.version) if is_own else _load_built_in(data, sizes)
     if data.balanced:
         return dataclasses.replace(dataset, caveats=[*dataset.caveats, balancing_caveat(dataset)])
     return dataset

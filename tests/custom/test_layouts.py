@@ -7,6 +7,7 @@ import pytest
 
 from mitjax.data.loading import load_dataset
 from mitjax.errors import UserError
+from mitjax.images.decoding import FIRST
 from tests.custom.samples import config_of, image_case, load, noise, save
 
 
@@ -151,7 +152,7 @@ def test_layouts_that_cannot_be_used(folders, message, tmp_path):
 )
 def test_a_run_of_the_first_release_keeps_its_doubtful_classes(folders, classes, said, tmp_path, capsys):
     data = config_of(make(tmp_path, folders)).data
-    assert load_dataset(data, decoding_version=1).class_names == classes.split()
+    assert load_dataset(data, decoding=FIRST).class_names == classes.split()
     assert said in capsys.readouterr().err
     with pytest.raises(UserError, match="move them all into a folder named train"):
         load_dataset(data)

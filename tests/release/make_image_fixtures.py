@@ -1,6 +1,6 @@
 """Records runs of the release e5e57c1 on images that are now decoded otherwise, as `e5e57c1_images.tar.xz`.
 
-Run it as `make_fixtures.py` is run.
+Run it as `make_e5e57c1.py` is run.
 """
 
 import shutil

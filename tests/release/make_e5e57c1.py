@@ -1,7 +1,7 @@
 """Records what the release e5e57c1 stores and prints, as `e5e57c1.tar.xz`. It runs on that release only:
 
 git archive e5e57c1 | tar -x -C RELEASE
-cd EMPTY_FOLDER && PYTHONPATH=RELEASE python make_fixtures.py
+cd EMPTY_FOLDER && PYTHONPATH=RELEASE python make_e5e57c1.py
 """
 
 import contextlib

@@ -16,7 +16,7 @@ from mitjax.runs.folder import RunFolder
 DEFAULT_PARENT = "runs"
 # They say where or how a run was made, and not what it is. Weights and code count by `model.fingerprint`.
 INCIDENTAL_KEYS = frozenset(
-    {"format_version", "checkpoint_every_steps", "validate_every_epochs", "steps_per_call"}
+    {"format_version", "checkpoint_every_steps", "validate_every_epochs", "steps_per_call", "one_cuda_graph"}
     | {"data.path", "data.cache_dir", "model.pretrained", "model.function"}
 )
 _TITLES = {

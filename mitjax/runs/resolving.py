@@ -43,7 +43,8 @@ def _refuse_early(config: ConfigDict, folder: RunFolder | None, devices: Devices
     """Preparing data can take minutes, so whatever can be refused without it is refused first."""
     # Hosts that differed in these would take different paths through the run, and wait for each other.
     paths = {
-        key: config[key] for key in ("checkpoint_every_steps", "validate_every_epochs", "steps_per_call")
+        key: config[key]
+        for key in ("checkpoint_every_steps", "validate_every_epochs", "steps_per_call", "one_cuda_graph")
     }
     paths["has a --workdir"] = folder is not None
     hosts.require_same(identity(config) | library_versions() | paths)

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mitjax.config.defaults import FIXED_KEYS, flatten, is_option
-from mitjax.config.overrides import BOOLEANS, FlagText, split_list
-from mitjax.config.validation import Rule
+from mitjax.config.defaults import FIXED_KEYS, Rule, flatten, is_option
+from mitjax.config.loading import BOOLEANS, FlagText, split_list
 from mitjax.errors import UserError, unknown
 
 _SINGLE_TYPES: dict[type, str] = {

@@ -1,7 +1,7 @@
 """JAX's primitives as ONNX nodes. To add one, write `rule(graph, result, *inputs, **parameters)` and a row.
 
 `result` has the shape and type that JAX expects. A primitive that other primitives can express is simpler to
-add in `rewrites.py`.
+add to `REWRITES` in `translation.py`.
 """
 
 import functools

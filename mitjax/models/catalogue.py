@@ -12,7 +12,7 @@ from mitjax.config.user_code import Function
 from mitjax.errors import UserError
 from mitjax.models import user_models
 from mitjax.models.architectures import ARCHITECTURES, TRANSFORMERS, Transformer
-from mitjax.models.freezing import Frozen
+from mitjax.models.frozen import Frozen
 from mitjax.models.quicknet import QuickNet
 from mitjax.models.resnet import ResNet
 from mitjax.models.vit import VisionTransformer

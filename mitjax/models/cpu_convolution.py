@@ -6,14 +6,17 @@ Images are [batch, height, width, channels], kernels are [size, size, inputs, ou
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
-from mitjax.models.bilinear import Bilinear, Gradients, with_gradients
+Bilinear = Callable[[jax.Array, jax.Array], jax.Array]
+Gradients = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 # 2 MiB of float32, so that a chunk's patches stay in the processor's cache.
 _VALUES_PER_CHUNK = 2**19
@@ -39,7 +42,7 @@ def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     # Winograd's sums cancel too much for bfloat16.
     wide = jnp.promote_types(x.dtype, jnp.float32)
     plain = functools.partial(xla_convolve, stride=stride)
-    return with_gradients(*_quickest(x, kernel, stride), plain)(x.astype(wide), kernel.astype(wide)).astype(
+    return _with_gradients(*_quickest(x, kernel, stride), plain)(x.astype(wide), kernel.astype(wide)).astype(
         x.dtype
     )
 
@@ -211,3 +214,51 @@ def _from_tiles(products: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     tiles = _along_both_axes(_A.T, products).reshape(_TILE, _TILE, batch, rows, columns, channels)
     images = tiles.transpose(2, 3, 0, 4, 1, 5).reshape(batch, rows * _TILE, columns * _TILE, channels)
     return images[:, :height, :width]
+
+
+_tangent = Primitive("bilinear_tangent")
+
+
+def _with_gradients(fast: Bilinear, gradients: Gradients, plain: Bilinear) -> Bilinear:
+    """`fast` and `plain` both compute f(x, w). `gradients(x, w, dy)` gives (dx, dw).
+
+    `jax.custom_vjp` would rule out `jax.jvp`. Here the function's tangent is a primitive whose transpose is
+    the given gradient. For every other transformation, the primitive stands for `plain`.
+    """
+    function = jax.custom_jvp(fast)
+
+    @function.defjvp
+    def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return function(*primals), _tangent.bind(*primals, *tangents, plain=plain, gradients=gradients)
+
+    return function
+
+
+def _product_rule(x: Any, w: Any, dx: Any, dw: Any, *, plain: Bilinear, gradients: Gradients) -> jax.Array:
+    return plain(dx, w) + plain(x, dw)
+
+
+def _shape(*operands: Any, **options: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(_product_rule, **options))(*operands).out_avals[0]
+
+
+def _transpose(dy: Any, x: Any, w: Any, *tangents: Any, plain: Bilinear, gradients: Gradients) -> list[Any]:
+    found = zip(tangents, gradients(x, w, ad.instantiate_zeros(dy)), strict=True)
+    return [None, None, *(value if ad.is_undefined_primal(tangent) else None for tangent, value in found)]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **options: Any) -> Any:
+    filled = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_product_rule, **options), tuple(primals), filled)
+
+
+def _vmap(operands: Sequence[Any], axes: Sequence[int | None], **options: Any) -> tuple[jax.Array, int]:
+    return jax.vmap(functools.partial(_product_rule, **options), tuple(axes))(*operands), 0
+
+
+_tangent.def_impl(_product_rule)
+_tangent.def_abstract_eval(_shape)
+mlir.register_lowering(_tangent, mlir.lower_fun(_product_rule, multiple_results=False))
+ad.primitive_transposes[_tangent] = _transpose
+ad.primitive_jvps[_tangent] = _jvp
+batching.primitive_batchers[_tangent] = _vmap

@@ -13,11 +13,11 @@ from ml_collections import ConfigDict
 
 import mitjax
 from mitjax.config.defaults import flatten
+from mitjax.config.loading import FlagText
 from mitjax.config.options import Option, options_of
-from mitjax.config.overrides import FlagText
 from mitjax.errors import UserError
 from mitjax.methods import presets
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 from mitjax.runs.identity import default_workdir
 from tests.custom.samples import run_command
 from tests.training import runs

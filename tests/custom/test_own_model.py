@@ -9,7 +9,7 @@ import mitjax
 from mitjax.config.loading import load_config
 from mitjax.errors import UserError
 from mitjax.models.catalogue import build_model
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 from tests.custom.samples import run_command
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -13,10 +13,10 @@ from mitjax.errors import UserError
 from mitjax.methods.presets import PRESETS
 from mitjax.models.catalogue import build_model
 from mitjax.models.layers import Conv
-from mitjax.runs.derived import derive_from_model
+from mitjax.runs.final_config import derive_from_model
+from mitjax.runs.first_weights import loader
 from mitjax.runs.identity import identity
-from mitjax.runs.starting import loader
-from mitjax.training.schedules import make_schedule
+from mitjax.training.optimizers import make_schedule
 from tests.custom.record_torch_logits import HUB, RECORD, SEEDED, inputs
 from tests.custom.samples import config_of, run_command, torch_tensors, weights_file
 

@@ -9,8 +9,8 @@ import mitjax
 from mitjax.errors import UserError
 from mitjax.models import torch_layout
 from mitjax.models.catalogue import build_model
-from mitjax.models.freezing import unwrapped
-from mitjax.runs.derived import derive_from_model
+from mitjax.models.frozen import unwrapped
+from mitjax.runs.final_config import derive_from_model
 from mitjax.training import step
 from tests.custom.record_transformers_outputs import seeded_folder
 from tests.custom.samples import COLOURS, class_folders, config_of, noise, run_command

@@ -16,7 +16,7 @@ from mitjax.config.recipe import FROM_SCRATCH, TRANSFORMER_FINE_TUNING
 from mitjax.methods.interface import forward
 from mitjax.models.architectures import Transformer
 from mitjax.models.vit import VisionTransformer
-from mitjax.runs.derived import derive_from_data, derive_from_model, derive_without_download, image_sizes
+from mitjax.runs.final_config import derive_from_data, derive_from_model, derive_without_download, image_sizes
 from tests.custom.record_transformers_outputs import CARDS, RECORD, SIZES, inputs, seeded_folder
 from tests.custom.samples import class_folders, config_of, load, run_command
 

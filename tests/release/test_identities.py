@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mitjax
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 from mitjax.runs.identity import default_workdir
 
 RECORDED = json.loads(Path(__file__).with_name("8826d4f_identities.json").read_text())

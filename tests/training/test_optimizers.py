@@ -13,9 +13,9 @@ from scipy.special import logsumexp
 import mitjax
 from mitjax.errors import UserError
 from mitjax.methods import presets
-from mitjax.runs import checking
+from mitjax.runs import final_config
 from mitjax.training import optimizers
-from mitjax.training.schedules import make_schedule
+from mitjax.training.optimizers import make_schedule
 from tests.custom.samples import noise, run_command
 from tests.training import runs
 
@@ -270,7 +270,7 @@ def test_bad_values(flag, message, capsys):
 def test_bad_optimisers_are_refused_before_any_data_is_read(name, build, keys, message):
     with pytest.raises(UserError, match=message):
         mitjax.register_optimizer(name, build, keys=keys)
-        checking.checked(config_of(optimizer=name))
+        final_config.checked(config_of(optimizer=name))
 
 
 @pytest.mark.parametrize(
@@ -294,9 +294,9 @@ def test_a_transformation_in_place_of_a_name_points_to_registering():
 
 def test_keys_that_would_change_nothing_are_pointed_out(capsys):
     flags = {"optimizer": "lion", "schedule": "cosine", "weight_decay": 0.1}
-    checking.checked(checking.checked(mitjax.load_config("mine.py", flags)))
+    final_config.checked(final_config.checked(mitjax.load_config("mine.py", flags)))
     assert not capsys.readouterr().err
-    checking.checked(mitjax.load_config("mine.py", flags | {"momentum": 0.5, "decay_at": "0.5"}))
+    final_config.checked(mitjax.load_config("mine.py", flags | {"momentum": 0.5, "decay_at": "0.5"}))
     said = capsys.readouterr().err
     assert "optimizer=lion does not use momentum" in said and "schedule=cosine does not use decay_at" in said
 

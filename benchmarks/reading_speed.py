@@ -13,8 +13,8 @@ import pandas as pd
 from scipy.special import softmax
 
 from mitjax.errors import UserError
-from mitjax.predictions.cells.sheet import MAX_ROWS, MAX_SCORES
-from mitjax.predictions.load import load
+from mitjax.predictions.reader import load
+from mitjax.predictions.sheet import MAX_ROWS, MAX_SCORES
 
 ROWS, CLASSES, REPEATS = 1_000_000, 10, 5
 

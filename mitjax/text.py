@@ -1,23 +1,14 @@
-"""Numbers and users' own words as text for a terminal."""
+"""Numbers and users' own words as text, for a terminal or a spreadsheet."""
 
+import csv
+import re
 import sys
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import IO
 
 _ABSENT = "-"
-
-
-def align(rows: Sequence[Sequence[str]]) -> str:
-    """Text to the left in the first column, figures to the right in the others."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "   ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for title, *cells in rows
-    )
-
-
-def paragraph(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
+# A spreadsheet runs a cell that starts so. A whole number, such as the class -1, stays a number.
+_FORMULA = re.compile(r"(?![-+][0-9]+\Z)\s*[-+=@]")
 
 
 def one_line(text: object) -> str:
@@ -44,3 +35,21 @@ def shortlist(names: Sequence[object], most: int = 12) -> str:
     """Users' names for a message: quoted, so that control characters stay text."""
     shown = ", ".join(repr(str(name)[:80]) for name in names[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def write_csv(
+    file: IO[str], head: Iterable[str], rows: Iterable[Iterable[object]], float_format: str = ""
+) -> None:
+    """Every CSV is written here, so that no text in one is run as a formula. Give numbers as numbers."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, float):
+            return format(value, float_format)
+        if not isinstance(value, str):
+            return value
+        # Before Python 3.11.9 a carriage return is not quoted, and would start a row that is not guarded.
+        return "'" * bool(_FORMULA.match(value)) + value.replace("\r", "\\r")
+
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(cell, head))
+    writer.writerows(map(cell, row) for row in rows)

@@ -16,7 +16,7 @@ from scipy import stats
 from mitjax.calibration.intervals import judge_all
 from mitjax.reporting.blocks import Block, Heading, Paragraph, Table
 from mitjax.reporting.digest import Digest
-from mitjax.reporting.formats import markdown
+from mitjax.reporting.renderers import markdown
 
 OUT = Path(__file__).parents[2] / "docs" / "study"
 _TINY = "tinyimagenet/resnet18"

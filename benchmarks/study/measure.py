@@ -20,7 +20,7 @@ import numpy as np
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.unknown import separation
 from mitjax.evaluation.scoring import average
-from mitjax.predictions.load import load
+from mitjax.predictions.reader import load
 from mitjax.reporting.digest import Digest
 
 ARCHIVE = Path(__file__).with_name("results.tar.xz")

@@ -9,7 +9,7 @@ from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
 from mitjax.evaluation.judging import compare_models
 from mitjax.exit_status import exit_status
-from mitjax.reporting.terminal import format_comparison
+from mitjax.reporting import comparison_report, renderers
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +38,8 @@ def _compare(args: argparse.Namespace) -> None:
         num_bins=args.bins,
         **hint_keywords(args),
     )
-    print(json.dumps(result, indent=2) if args.json else format_comparison(result))
+    print(
+        json.dumps(result, indent=2) if args.json else renderers.terminal(comparison_report.compose(result))
+    )
     for warning in result["warnings"]:
         console.warn(warning)

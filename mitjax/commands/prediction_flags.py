@@ -5,7 +5,8 @@ import csv
 import dataclasses
 from typing import Any
 
-from mitjax.predictions.load import KINDS, Hints
+from mitjax.predictions.kinds import KINDS
+from mitjax.predictions.question import Hints
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,1 @@
-"""From a folder of runs to the paper's tables and figures."""
+"""All that is shown. A report is a sequence of `blocks`, which `renderers` turns into each format."""

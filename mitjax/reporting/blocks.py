@@ -1,9 +1,7 @@
-"""The parts of a report. Every string is plain text, which each format escapes in its own way."""
+"""The parts of all that is shown. Every string is plain text, which each renderer escapes in its own way."""
 
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:  # It is slow to import, and one model's report does without it.
-    from mitjax.reporting.grouping import Section
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 
 class Heading(NamedTuple):
@@ -16,26 +14,37 @@ class Paragraph(NamedTuple):
 
 
 class Items(NamedTuple):
-    lines: list[str]
+    """A list. A terminal wraps sentences, and leaves other lines whole, such as those that name files."""
+
+    lines: Sequence[str]
+    are_sentences: bool = True
 
 
 class Table(NamedTuple):
-    """The first row is the head, and the first column names the rows. `shades` tints the rest, 0 to 1."""
+    """The first row is the head, and the first column names the rows.
+
+    Attributes:
+        shades: Tints the other cells, from 0 to 1.
+        is_text: Whether those hold words, which a terminal aligns to the left, and not figures.
+    """
 
     rows: list[list[str]]
     shades: list[list[float]] | None = None
+    is_text: bool = False
 
 
-class Plots(NamedTuple):
-    """Drawn only by the formats that show it."""
+class Records(NamedTuple):
+    """Plain values for a program to read. CSV shows only these, and no other format goes through them."""
 
-    section: "Section"
-    backbone: str
+    rows: Iterable[Mapping[str, object]]
+    first_columns: Sequence[str] = ()
 
 
 class Picture(NamedTuple):
+    """Only HTML asks for the PNG, so no other format waits for Matplotlib."""
+
     description: str
-    png: bytes
+    png: Callable[[], bytes]
 
 
 class Gallery(NamedTuple):
@@ -44,4 +53,9 @@ class Gallery(NamedTuple):
     pictures: list[Picture]
 
 
-Block = Heading | Paragraph | Items | Table | Plots | Picture | Gallery
+Block = Heading | Paragraph | Items | Table | Records | Picture | Gallery
+
+
+def paragraphs(*texts: str) -> list[Paragraph]:
+    """Of the texts that are not empty."""
+    return [Paragraph(text) for text in texts if text]

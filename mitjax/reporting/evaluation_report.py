@@ -16,10 +16,10 @@ def compose(result: Result) -> Iterator[Block]:
     yield Heading(1, f"Evaluation of {', '.join(result['runs'])}")
     if result["warnings"]:
         yield from (Heading(2, "Warnings"), Items(result["warnings"]))
-    yield from tables(result, has_plots=True)
+    yield from tables(result)
 
 
-def tables(result: Result, has_plots: bool = False) -> Iterator[Block]:
+def tables(result: Result) -> Iterator[Block]:
     sets = uncorrupted_sets(result)
     yield Paragraph(_about_the_model(result))
     yield _figures("Set", sets, with_sizes=True)
@@ -28,7 +28,7 @@ def tables(result: Result, has_plots: bool = False) -> Iterator[Block]:
     if result["unknown"]:
         yield from _unknown(result["unknown"], next(iter(sets)))
     if result["corruptions"]:
-        yield from _corruptions(result, has_plots)
+        yield from _corruptions(result)
 
 
 def uncorrupted_sets(result: Result) -> dict[str, Summary]:
@@ -124,7 +124,7 @@ def _unknown(unknown: Mapping[str, Summary], known: str) -> Iterator[Block]:
     )
 
 
-def _corruptions(result: Result, has_plots: bool) -> Iterator[Block]:
+def _corruptions(result: Result) -> Iterator[Block]:
     about, sets = result["corruptions"], result["sets"]
     clean = sets[about["set"]]
     by_kind = {kind: [sets[name] for name in names] for kind, names in about["sets"].items()}
@@ -136,17 +136,19 @@ def _corruptions(result: Result, has_plots: bool) -> Iterator[Block]:
         "Severity", {"none": clean} | {str(each["severity"]): each for each in about["by_severity"]}
     )
     stage = findings.last_stage(clean)
-    if has_plots:
-        from mitjax.calibration.plots import render  # Matplotlib is slow to import.
-        from mitjax.reporting.shift_figures import by_corruption
 
-        figure = by_corruption(clean, by_kind, about["by_severity"], stage)
-        yield Picture("Accuracy and ECE against severity", render(figure, "png"))
+    def plot() -> bytes:
+        from mitjax.calibration.plots import render  # Matplotlib is slow to import.
+        from mitjax.reporting.figures import by_corruption
+
+        return render(by_corruption(clean, by_kind, about["by_severity"], stage), "png")
+
+    yield Picture("Accuracy and ECE against severity", plot)
     scaled = "Calibrated " * (stage == AFTER)
-    yield from _by_severity(
+    yield _by_severity(
         "Accuracy", {kind: [percent(s[stage + "accuracy"]) for s in each] for kind, each in by_kind.items()}
     )
-    yield from _by_severity(
+    yield _by_severity(
         f"{scaled}ECE", {kind: [percent(s[stage + "ece"]) for s in each] for kind, each in by_kind.items()}
     )
     for title, rule, key in (
@@ -154,11 +156,11 @@ def _corruptions(result: Result, has_plots: bool) -> Iterator[Block]:
         ("Error when accepted", "abstention", "error"),
     ):
         if clean[rule]:
-            yield from _by_severity(
+            yield _by_severity(
                 title, {kind: [_kept(s[rule], key) for s in each] for kind, each in by_kind.items()}
             )
 
 
-def _by_severity(title: str, cells: Mapping[str, Sequence[str]]) -> Iterator[Block]:
+def _by_severity(title: str, cells: Mapping[str, Sequence[str]]) -> Table:
     severities = map(str, range(1, len(next(iter(cells.values()))) + 1))
-    yield Table([[f"{title}, by severity", *severities], *([kind, *row] for kind, row in cells.items())])
+    return Table([[f"{title}, by severity", *severities], *([kind, *row] for kind, row in cells.items())])

@@ -1,145 +1,127 @@
-"""Six plots for each backbone of a section, with a line for each method."""
+"""The plots of one model and of one evaluation. They hold no text of the user's, which a font might lack."""
 
-import itertools
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
-from matplotlib.lines import Line2D
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mitjax.calibration.plots import render
-from mitjax.reporting.blocks import Plots
-from mitjax.reporting.digest import TEMPERATURES
-from mitjax.reporting.grouping import Seeds
-from mitjax.text import one_line
+from mitjax.calibration.metrics import AFTER, BEFORE, mistakes_by_rank
+from mitjax.calibration.predictions import Rows
+from mitjax.reporting.findings import Summary
+from mitjax.reporting.sweep_figures import draw  # noqa: F401  (temporary)
 
-DESCRIPTION = (
-    "Reliability diagrams, ECE against temperature, learning curves, and accuracy against calibrated ECE"
-)
-
-# Okabe and Ito's colours, which the colour-blind can tell apart.
-_COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_PATTERNS = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"))
-_LEAST_ROWS_PER_BIN = 10
-_LEGEND_WIDTH = 120  # in characters
-# A key, its name in a title, and the value that goes without saying.
-_FACTS = (
-    ("num_epochs", "epochs", None),
-    ("n_train", "training images", None),
-    ("data.image_size", "pixels", None),
-    ("model.width", "width", 64),
-    ("model.stem", "stem", "cifar"),
-    ("model.freeze", "frozen", False),
-)
+_BLUE, _ORANGE = "#1f5fa8", "#d55e00"
+_STYLES: dict[str, dict[str, Any]] = {
+    BEFORE: {"label": "Unscaled", "color": "0.55"},
+    AFTER: {"label": "Scaled", "color": _BLUE},
+}
+_MOST_BARS = 100
 
 
-def draw(plots: Sequence[Plots], image_format: str) -> bytes:
-    with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(12, 7.8 * len(plots)), layout="constrained")
-        for panel, each in zip(figure.subfigures(len(plots), squeeze=False).flat, plots, strict=True):
-            _draw_panel(panel, each)
-        return render(figure, image_format)
-
-
-def _draw_panel(panel: SubFigure, plots: Plots) -> None:
-    column = plots.section.column(plots.backbone)
-    (before, after, by_temperature), (accuracy, nll, trade_off) = axes = panel.subplots(2, 3)
-    styles, keys = itertools.cycle(itertools.product(_PATTERNS, _COLOURS)), []
-    for seeds, ((dashes, marker), colour) in zip(column.values(), styles, strict=False):
-        line: dict[str, Any] = {"color": colour, "linestyle": dashes, "linewidth": 1.3}
-        dots: dict[str, Any] = line | {"marker": marker, "markersize": 3.5}
-        keys.append(Line2D([], [], **dots))
-        for index, axis in enumerate((before, after)):
-            _draw_reliability(axis, seeds, index, dots)
-        if seeds.digests:
-            by_temperature.plot(
-                TEMPERATURES, np.mean([d.ece_by_temperature for d in seeds.digests], 0), **line
+def positive_reliability(positive: Mapping[str, Any]) -> Figure:
+    figure, axis = _figure("Probability of the positive class", "Share of rows that are positive", height=5)
+    axis.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
+    for prefix, style in _STYLES.items():
+        if curve := positive.get(f"{prefix}reliability"):
+            n, claimed, true = (
+                np.array([each[key] for each in curve]) for key in ("n", "mean_probability", "true_rate")
             )
-        for axis, key in ((accuracy, "val_accuracy"), (nll, "val_nll")):
-            _draw_curve(axis, seeds, key, line)
-        if errors := seeds.values("calibrated_ece"):
-            trade_off.plot(errors, seeds.values("accuracy"), marker, color=colour, alpha=0.4, markersize=4)
-            trade_off.plot(
-                seeds.mean("calibrated_ece"), seeds.mean("accuracy"), marker, color=colour, markersize=9
-            )
-
-    for axis, title in ((before, "Reliability before scaling"), (after, "Reliability after scaling")):
-        axis.plot([0, 1], [0, 1], color="0.7", linewidth=3, zorder=0)
-        axis.set(title=title, xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
-    by_temperature.set(
-        title="ECE against temperature", xlabel="Temperature", ylabel="ECE", xscale="log", ylim=0
-    )
-    by_temperature.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])
-    by_temperature.minorticks_off()
-    accuracy.set(title="Validation accuracy", xlabel="Epoch")
-    nll.set(title="Validation NLL, unscaled", xlabel="Epoch")
-    _crop_first_epochs(nll)
-    if floors := [floor for seeds in column.values() for floor in seeds.values("noise_floor")]:
-        trade_off.axvspan(0, float(np.mean(floors)), color="0.9", zorder=0)
-    trade_off.set(
-        title="Seeds and their means", xlabel="Calibrated ECE (grey: noise floor)", ylabel="Accuracy", xlim=0
-    )
-    for axis in (before, after, trade_off):
-        axis.xaxis.set_major_formatter(PercentFormatter(1))
-    for axis in (before, after, by_temperature, accuracy, trade_off):
-        axis.yaxis.set_major_formatter(PercentFormatter(1))
-    # Labels such as 0.25% are wider than Matplotlib allows for.
-    trade_off.locator_params("x", nbins=5)
-    for axis in (accuracy, nll):
-        axis.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    for axis in axes.flat:
-        axis.spines[["top", "right"]].set_visible(False)
-    panel.suptitle(_title(plots), fontweight="bold")
-    # A leading underscore would hide a label.
-    labels = [f" {_label(method, _LEGEND_WIDTH)}" for method in column]
-    columns = min(5, max(1, _LEGEND_WIDTH // max(map(len, labels))))
-    panel.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False)
+            # Wilson's interval, which does not vanish for a bin of one row.
+            middle = (true * n + 1.92) / (n + 3.84)
+            reach = 1.96 * np.sqrt(n * true * (1 - true) + 0.96) / (n + 3.84)
+            axis.vlines(claimed, middle - reach, middle + reach, color=style["color"], alpha=0.35)
+            axis.plot(claimed, true, "o-", markersize=4, linewidth=1, clip_on=False, **style)
+    axis.set(xlim=(0, 1), ylim=(0, 1), title="Vertical lines are 95% intervals")
+    return _with_legend(figure, axis)
 
 
-def _title(plots: Plots) -> str:
-    """Names the size of the runs too, so that a small trial cannot pass for the paper's experiment."""
-    recipe = plots.section.recipe
-    facts = [
-        f"{words}: {recipe[key]}" for key, words, usual in _FACTS if recipe.get(key) not in (None, usual)
-    ]
-    lines = f"{plots.backbone} on {plots.section.title}", ", ".join(facts)
-    return "\n".join(_label(line, _LEGEND_WIDTH) for line in lines).strip()
-
-
-def _draw_reliability(axis: Axes, seeds: Seeds, index: int, style: dict[str, Any]) -> None:
-    """Pools the seeds, and leaves out bins that are nearly empty."""
-    if found := [digest.reliability[index] for digest in seeds.digests if len(digest.reliability) > index]:
-        rows, confidence, right = np.sum(found, axis=0)
-        shown = rows >= min(_LEAST_ROWS_PER_BIN, max(rows.max(), 1))
-        axis.plot(confidence[shown] / rows[shown], right[shown] / rows[shown], **style)
-
-
-def _draw_curve(axis: Axes, seeds: Seeds, key: str, style: dict[str, Any]) -> None:
-    """The mean over seeds, within a band from the lowest to the highest."""
-    if length := max(len(run.epochs) for run in seeds.runs):
-        values = np.array(
-            [[e[key] for e in run.epochs] for run in seeds.runs if len(run.epochs) == length], float
+def risk_coverage(stages: Mapping[str, Rows], abstention: Mapping[str, Any] | None) -> Figure:
+    figure, axis = _figure("Share of rows accepted, from the most confident", "Error among the accepted rows")
+    for prefix, rows in stages.items():
+        mistakes = mistakes_by_rank(rows)
+        accepted = np.unique(np.linspace(0.01, 1, 400) * len(mistakes) // 1).astype(int).clip(1)
+        axis.plot(accepted / len(mistakes), mistakes[accepted - 1] / accepted, **_STYLES[prefix])
+    if abstention:
+        axis.axhline(
+            abstention["max_error"], color=_ORANGE, linestyle="--", linewidth=1, label="Allowed error"
         )
-        was_validated = np.isfinite(values).all(0)
-        epochs, values = np.arange(1, length + 1)[was_validated], values[:, was_validated]
-        axis.plot(epochs, values.mean(0), marker="o" if len(epochs) == 1 else "", **style)
-        axis.fill_between(epochs, values.min(0), values.max(0), color=style["color"], alpha=0.12, linewidth=0)
+        if abstention.get("accepted"):
+            point = abstention["accepted"], abstention["error"]
+            axis.plot(*point, "o", color=_ORANGE, clip_on=False, label="The threshold")
+    axis.set(xlim=(0, 1), ylim=(0, max(axis.get_ylim()[1], 0.01)))
+    return _with_legend(figure, axis)
 
 
-def _crop_first_epochs(axis: Axes) -> None:
-    """Fits the axis to all but the first twentieth of each curve, which would flatten the rest."""
-    curves = [np.asarray(line.get_ydata(), float) for line in axis.lines]
-    later = [value for curve in curves for value in curve[len(curve) // 20 :] if np.isfinite(value)]
-    if later and (margin := 0.1 * (max(later) - min(later))):
-        axis.set_ylim(min(later) - margin, max(later) + margin)
+def set_sizes(counts: Sequence[int]) -> Figure:
+    figure, axis = _figure("Classes in the set", "Share of rows", height=3.2)
+    width = -(-len(counts) // _MOST_BARS)
+    edges = np.arange(0, len(counts) + width, width) - 0.5
+    axis.hist(
+        range(len(counts)), edges.tolist(), weights=np.divide(counts, sum(counts)), rwidth=0.9, color=_BLUE
+    )
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axis.xaxis.set_major_formatter("{x:,.0f}")
+    return figure
 
 
-def _label(text: str, longest: int) -> str:
-    text = one_line(text)
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"
+def confusion(true: np.ndarray, predicted: np.ndarray, counts: np.ndarray, num_classes: int) -> Figure:
+    """A dot for each occupied cell: an image would have more cells than pixels, and lose some."""
+    figure = Figure(figsize=(8, 7), layout="constrained")
+    axis, order = figure.subplots(), np.argsort(counts)
+    area, scale = max(420 / num_classes, 1.5) ** 2, LogNorm(1, max(counts.max(), 10))
+    dots = axis.scatter(
+        predicted[order],
+        true[order],
+        area,
+        counts[order],
+        marker="s",
+        cmap="viridis_r",
+        norm=scale,
+        linewidths=0,
+    )
+    limits = -0.5, num_classes - 0.5
+    axis.set(xlim=limits, ylim=limits[::-1], aspect=1)
+    axis.set(xlabel="Predicted class, by its place in the table above", ylabel="True class")
+    figure.colorbar(dots, label="Rows", shrink=0.6, format="{x:,.0f}")
+    return figure
+
+
+def _figure(across: str, up: str, height: float = 4) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(7, height), layout="constrained")
+    axis = figure.subplots()
+    axis.set(xlabel=across, ylabel=up)
+    axis.xaxis.set_major_formatter(PercentFormatter(1))
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+    axis.spines[["top", "right"]].set_visible(False)
+    return figure, axis
+
+
+def _with_legend(figure: Figure, axis: Axes) -> Figure:
+    figure.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def by_corruption(
+    clean: Summary, by_kind: Mapping[str, Sequence[Summary]], means: Sequence[Summary], stage: str
+) -> Figure:
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    titles = {"accuracy": "Accuracy", "ece": "Calibrated ECE" if stage == AFTER else "ECE"}
+    for axis, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        for index, (kind, summaries) in enumerate(by_kind.items()):
+            style = {"color": matplotlib.colormaps["tab10"](index % 10), "marker": "os^"[index % 3]}
+            values = [each[stage + key] for each in (clean, *summaries)]
+            axis.plot(values, linewidth=1, markersize=3.5, alpha=0.8, label=kind, **style)
+        axis.plot([each[stage + key] for each in (clean, *means)], color="black", linewidth=3, label="mean")
+        axis.set(title=title, xlabel="Severity", ylim=0)
+        axis.set_xticks(range(len(means) + 1), ["none", *(str(each["severity"]) for each in means)])
+        axis.yaxis.set_major_formatter(PercentFormatter(1))
+        axis.spines[["top", "right"]].set_visible(False)
+    floors = [each["noise_floor"] for each in (clean, *means)]
+    axis.fill_between(range(len(floors)), floors, color="0.9", zorder=0, label="noise floor")
+    figure.legend(*axis.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    return figure

@@ -1,20 +1,51 @@
-"""One model's figures as tables and plain sentences, which the terminal and the HTML report share."""
+"""One model's figures as tables and plain sentences: all that the terminal shows, and parts of reports."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, Unit
+from mitjax.reporting.blocks import Block, Items, Paragraph, Table, paragraphs
 from mitjax.text import number, percent
 
 Summary = Mapping[str, Any]
-Cells = list[list[str]]
 
 # A class is singled out if its ECE is this many times what chance gives.
 _CLEARLY_OFF = 3
+_MOST_CLASSES, _LONGEST_NAME = 12, 30
 _BROKEN = (
     " They miss the promise by more than chance, so the test rows are probably unlike the validation rows."
 )
+
+
+def compose(summary: Summary, shows_ranking: bool = False) -> Iterator[Block]:
+    """The closing tables. Warnings are not in them: they belong on standard error."""
+    yield Paragraph(sizes(summary))
+    if shows_ranking and summary["ranking"]:
+        yield ranking_table(summary)
+    yield from paragraphs(about_the_calibrator(summary))
+    yield metric_table(summary)
+    yield from _temperatures(summary)
+    if summary.get("classes"):
+        yield from _worst_classes(summary)
+    yield from conclusions(summary)
+
+
+def of_run(results: Mapping[str, Any]) -> Iterator[Block]:
+    epochs = f"{results['num_epochs']} epoch{'' if results['num_epochs'] == 1 else 's'}"
+    title = (
+        f"{results['method']}, {results['backbone']} on {results['dataset']}, seed {results['seed']}: "
+        f"{epochs} over {results['n_train']:,} images"
+    )
+    yield Items([title], are_sentences=False)
+    # Early runs stored no calibrated accuracy, since a temperature cannot change it.
+    yield from compose({"calibrated_accuracy": results["accuracy"], **results})
+
+
+def conclusions(summary: Summary) -> list[Paragraph]:
+    return paragraphs(
+        verdict(summary), about_sets(summary), about_abstention(summary), *summary.get("advice", ())
+    )
 
 
 def show(value: float | None, unit: Unit, sign: str = "") -> str:
@@ -32,7 +63,7 @@ def sizes(summary: Summary) -> str:
     )
 
 
-def metric_table(summary: Summary) -> Cells:
+def metric_table(summary: Summary) -> Table:
     def span(ends: Sequence[float]) -> str:
         return f"{100 * ends[0]:.2f}-{100 * ends[1]:.2f}%"
 
@@ -46,10 +77,10 @@ def metric_table(summary: Summary) -> Cells:
         ["Noise floor of ECE", percent(summary["unscaled_noise_floor"]), percent(summary["noise_floor"])],
         ["  its 95% range", span(summary["unscaled_noise_range"]), span(summary["noise_range"])],
     ]
-    return rows if last_stage(summary) == AFTER else [row[:2] for row in rows]
+    return Table(rows if last_stage(summary) == AFTER else [row[:2] for row in rows])
 
 
-def ranking_table(summary: Summary) -> Cells:
+def ranking_table(summary: Summary) -> Table:
     best = summary["ranking"][0]
     rows = [["Calibrator", "validation NLL", "behind the best", ""]]
     for each in summary["ranking"]:
@@ -66,10 +97,10 @@ def ranking_table(summary: Summary) -> Cells:
                 "used" * (each["calibrator"] == summary["calibrator"]),
             ]
         )
-    return rows
+    return Table(rows)
 
 
-def class_table(summary: Summary) -> Cells:
+def class_table(summary: Summary) -> Table:
     """After calibration, if there was one."""
     stage = last_stage(summary)
     columns = {
@@ -87,7 +118,45 @@ def class_table(summary: Summary) -> Cells:
     ]
     if coverages := (summary.get("sets") or {}).get("class_coverage"):
         rows = [[*row, cell] for row, cell in zip(rows, ["coverage", *map(percent, coverages)], strict=True)]
-    return rows
+    return Table(rows)
+
+
+def _worst_classes(summary: Summary) -> Iterator[Block]:
+    head, *body = class_table(summary).rows
+    count, recalls = len(body), [each[last_stage(summary) + "recall"] for each in summary["classes"]]
+    if count > _MOST_CLASSES:
+        found = [index for index, recall in enumerate(recalls) if recall is not None]
+        body = [body[index] for index in sorted(found, key=recalls.__getitem__)[:5]]
+    yield Table([head, *([name[:_LONGEST_NAME], *cells] for name, *cells in body)])
+    if count > _MOST_CLASSES:
+        yield Paragraph(
+            f"These have the lowest recall of {count:,} classes. `calibrate --out` and --json give all."
+        )
+
+
+def _temperatures(summary: Summary) -> Iterator[Block]:
+    if summary["optimal_ece"] is None:
+        return
+    rows = [["", "T", "test ECE"]]
+    if summary["temperature"] is not None:
+        is_used = summary.get("calibrator", "temperature") == "temperature" and summary.get("n_fit") in (
+            None,
+            summary["n_val"],
+        )
+        rows += [
+            [
+                "Temperature by NLL" + " (used above)" * is_used,
+                number(summary["temperature"]),
+                percent(summary["calibrated_ece"]) if is_used else "",
+            ],
+            [
+                "Temperature by ECE (the paper's)",
+                f"{summary['paper_temperature']:.2f}",
+                percent(summary["paper_calibrated_ece"]),
+            ],
+        ]
+    rows.append(["Optimal ECE (an oracle, not a result)", "", percent(summary["optimal_ece"])])
+    yield Table(rows if len(rows) > 2 else [rows[1][::2]])
 
 
 def verdict(summary: Summary) -> str:

@@ -13,7 +13,7 @@ from mitjax.calibration.predictions import Rows
 from mitjax.errors import UserError
 from mitjax.evaluation.calibrating import Calibration
 from mitjax.evaluation.pictures import pictures_of_test_rows
-from mitjax.reporting import findings, model_figures
+from mitjax.reporting import figures, findings
 from mitjax.reporting.blocks import Block, Gallery, Heading, Items, Paragraph, Picture, Table
 from mitjax.text import percent
 
@@ -35,15 +35,12 @@ def compose(result: Calibration) -> Iterator[Block]:
     summary = result.summary
     rows = result.stages[findings.last_stage(summary)]
     yield Heading(1, f"Calibration of {result.model.name}")
-    yield Paragraph(findings.verdict(summary))
-    yield from _paragraphs(
-        findings.about_sets(summary), findings.about_abstention(summary), *summary["advice"]
-    )
+    yield from findings.conclusions(summary)
     if summary["warnings"]:
         yield from (Heading(2, "Warnings"), Items(summary["warnings"]))
     yield Heading(2, "The figures")
     yield Paragraph(f"{findings.sizes(summary)}. {findings.about_the_calibrator(summary)}")
-    yield from (Table(findings.metric_table(summary)), Items(_GLOSSARY))
+    yield from (findings.metric_table(summary), Items(_GLOSSARY))
     yield from _reliability(result)
     yield from _ranking(summary)
     yield from _risk(result)
@@ -65,7 +62,7 @@ def _reliability(result: Calibration) -> Iterator[Block]:
     yield _picture("Accuracy against confidence", plots.reliability_figure(result.stages, policy))
     if positive := result.summary["positive_class"]:
         yield Paragraph(f"The same for the probability of the positive class, {positive['name']!r}:")
-        yield _picture("The positive class's reliability", model_figures.positive_reliability(positive))
+        yield _picture("The positive class's reliability", figures.positive_reliability(positive))
 
 
 def _ranking(summary: findings.Summary) -> Iterator[Block]:
@@ -79,7 +76,7 @@ def _ranking(summary: findings.Summary) -> Iterator[Block]:
         "Each was fitted on part of the validation rows and scored on the rest; lower is better. A gap of "
         "less than its standard error is a tie, and then the simpler calibrator is the safer choice."
     )
-    yield Table(findings.ranking_table(summary))
+    yield findings.ranking_table(summary)
 
 
 def _risk(result: Calibration) -> Iterator[Block]:
@@ -88,7 +85,7 @@ def _risk(result: Calibration) -> Iterator[Block]:
         "If only the most confident rows are accepted, and a person checks the rest, fewer mistakes get "
         "through. " + findings.about_abstention(result.summary)
     )
-    figure = model_figures.risk_coverage(result.stages, result.summary["abstention"])
+    figure = figures.risk_coverage(result.stages, result.summary["abstention"])
     yield _picture("Error against the share of rows accepted", figure)
 
 
@@ -100,7 +97,7 @@ def _sets(summary: findings.Summary) -> Iterator[Block]:
     yield Paragraph(
         f"{findings.about_sets(summary)} The promise is an average, for rows like the validation rows."
     )
-    yield _picture("The share of rows with each size of set", model_figures.set_sizes(counts))
+    yield _picture("The share of rows with each size of set", figures.set_sizes(counts))
 
 
 def _classes(summary: findings.Summary) -> Iterator[Block]:
@@ -111,7 +108,7 @@ def _classes(summary: findings.Summary) -> Iterator[Block]:
         "rate, and an ECE near its floor. These figures are "
         f"{'scaled' if findings.last_stage(summary) else 'unscaled'}."
     )
-    yield Table(findings.class_table(summary))
+    yield findings.class_table(summary)
 
 
 def _confusion(result: Calibration, rows: Rows) -> Iterator[Block]:
@@ -127,7 +124,7 @@ def _confusion(result: Calibration, rows: Rows) -> Iterator[Block]:
         body = [[name, *map("{:,}".format, row)] for name, row in zip(names, grid, strict=True)]
         yield Table([["", *names], *body], np.sqrt(grid / grid.sum(axis=1, keepdims=True).clip(1)).tolist())
         return
-    yield _picture("The confusion matrix", model_figures.confusion(true, predicted, counts, len(names)))
+    yield _picture("The confusion matrix", figures.confusion(true, predicted, counts, len(names)))
     if worst := [cell for cell in np.argsort(-counts, kind="stable") if true[cell] != predicted[cell]][
         :_LISTED
     ]:
@@ -163,18 +160,13 @@ def _mistakes(result: Calibration, rows: Rows) -> Iterator[Block]:
     captions = [
         f"{name}: {true} taken for {predicted}, {share} sure" for name, true, predicted, share in body
     ]
-    yield Gallery(list(map(Picture, captions, map(_png, pixels))))
-
-
-def _paragraphs(*texts: str) -> Iterator[Block]:
-    return map(Paragraph, filter(None, texts))
+    yield Gallery(list(map(_photo, captions, pixels)))
 
 
 def _picture(description: str, figure: Figure) -> Picture:
-    return Picture(description, plots.render(figure, "png"))
+    return Picture(description, lambda: plots.render(figure, "png"))
 
 
-def _png(pixels: np.ndarray) -> bytes:
-
+def _photo(caption: str, pixels: np.ndarray) -> Picture:
     Image.fromarray(pixels).save(file := io.BytesIO(), "png")
-    return file.getvalue()
+    return Picture(caption, file.getvalue)

@@ -17,7 +17,7 @@ import mitjax
 from mitjax.commands import report
 from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config
-from mitjax.reporting import figures, formats, paper
+from mitjax.reporting import paper, renderers, sweep_figures
 from mitjax.reporting.blocks import Table
 from mitjax.runs.checking import checked
 
@@ -228,7 +228,7 @@ def test_names_stay_text_in_csv_and_html(awkward, capsys):
 def figure_of(tmp_path, monkeypatch, capsys):
     def draw(run):
         drawn = []
-        monkeypatch.setattr(figures, "render", lambda figure, _: drawn.append(figure) or b"")
+        monkeypatch.setattr(sweep_figures, "render", lambda figure, _: drawn.append(figure) or b"")
         printed(capsys, run, "--figure", tmp_path / "plots.png")
         return drawn[0]
 
@@ -278,10 +278,10 @@ def test_latex_compiles(awkward, tmp_path, capsys):
 @hypothesis.given(st.text("ab_|\\&%<>`*[]\n{}$^~#", max_size=12))
 def test_no_name_breaks_a_row_of_markdown_or_latex(name):
     table = [Table([["name", "value"], [name, "1"]])]
-    row = re.sub(r"\\.", "", formats.markdown(table).splitlines()[-1])
+    row = re.sub(r"\\.", "", renderers.markdown(table).splitlines()[-1])
     assert row.count("|") == 3
     assert not set(row) & set("<>`*[]")
-    row = re.sub(r"\\.", "", formats.latex(table).split("\\midrule\n")[1].split("\n\\bottomrule")[0])
+    row = re.sub(r"\\.", "", renderers.latex(table).split("\\midrule\n")[1].split("\n\\bottomrule")[0])
     assert (row.count("&"), row.count("{")) == (1, row.count("}"))
     assert not set(row) & set("_|%<>$^~#\n")
 

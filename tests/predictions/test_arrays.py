@@ -13,7 +13,7 @@ from scipy.special import softmax
 
 from mitjax.errors import UserError
 from mitjax.evaluation.calibrating import calibration_report
-from mitjax.predictions.load import load
+from mitjax.predictions.reader import load
 from tests.calibration.helpers import plain_ece, plain_nll, simulate, splits
 
 LOGITS, LABELS = simulate(60)

@@ -20,7 +20,8 @@ from mitjax.commands import calibrate
 from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_hint_options, hint_keywords
 from mitjax.errors import UserError
-from mitjax.predictions.load import Hints, load, load_scores
+from mitjax.predictions.question import Hints
+from mitjax.predictions.reader import load, load_scores
 from tests.calibration.helpers import simulate
 
 ROWS = 120

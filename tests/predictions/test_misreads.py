@@ -8,7 +8,8 @@ from pytest import approx
 
 import mitjax
 from mitjax.errors import UserError
-from mitjax.predictions.load import Hints, load, load_scores
+from mitjax.predictions.question import Hints
+from mitjax.predictions.reader import load, load_scores
 from tests.predictions.test_meaning import (
     BINARY,
     IDS,

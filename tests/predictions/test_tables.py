@@ -11,7 +11,8 @@ from pytest import approx
 from scipy.special import softmax
 
 from mitjax.errors import UserError
-from mitjax.predictions.load import Hints, load
+from mitjax.predictions.question import Hints
+from mitjax.predictions.reader import load
 from tests.calibration.helpers import simulate
 
 LOGITS, LABELS = simulate(30, 3)
@@ -130,7 +131,7 @@ def test_a_damaged_table_is_read_or_refused_but_never_crashes(read, start, end, 
 
 
 def test_a_table_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr("mitjax.predictions.cells.sheet.MAX_ROWS", 200)
+    monkeypatch.setattr("mitjax.predictions.sheet.MAX_ROWS", 200)
     assert len(read(CLEAN + "1,2,3,0\n" * 170).test) == 200
     with pytest.raises(UserError, match="too large"):
         read(CLEAN + "1,2,3,0\n" * 171)

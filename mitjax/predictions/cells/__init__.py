@@ -1,1 +1,0 @@
-"""From bytes to named columns, by library calls. Nothing here knows what a column means."""

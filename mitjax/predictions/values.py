@@ -7,11 +7,11 @@ import numpy as np
 from mitjax.calibration import checks
 from mitjax.calibration.predictions import TopLabel
 from mitjax.errors import UserError
-from mitjax.predictions.cells.sheet import Column, Sheet
-from mitjax.predictions.meaning import columns, kinds, names
-from mitjax.predictions.meaning.hints import LOGITS, PROBABILITIES
-from mitjax.predictions.meaning.names import Classes, is_integer, numbers
-from mitjax.predictions.meaning.reading import Reading
+from mitjax.predictions import columns, kinds, names
+from mitjax.predictions.kinds import LOGITS, PROBABILITIES
+from mitjax.predictions.names import Classes, is_integer, numbers
+from mitjax.predictions.question import Reading
+from mitjax.predictions.sheet import Column, Sheet
 from mitjax.text import shortlist
 
 

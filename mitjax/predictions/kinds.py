@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from mitjax.predictions.meaning.hints import LOGITS, PROBABILITIES
-
+KINDS = LOGITS, PROBABILITIES = "logits", "probabilities"
 AS_NAMED = "as they are named"
 # These cover bfloat16, rounding to three significant digits, and a small constant added against log(0).
 _SUM_TOLERANCE = 0.01

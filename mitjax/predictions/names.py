@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mitjax.predictions.cells.sheet import clean
-from mitjax.predictions.meaning.hints import LOGITS, PROBABILITIES
+from mitjax.predictions.kinds import LOGITS, PROBABILITIES
+from mitjax.predictions.sheet import clean
 
 
 def _set(text: str) -> frozenset[str]:

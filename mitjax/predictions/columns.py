@@ -7,10 +7,8 @@ import numpy as np
 
 from mitjax.calibration import checks
 from mitjax.errors import UserError, unknown
-from mitjax.predictions.cells.opening import Pickled
-from mitjax.predictions.cells.sheet import Column, Sheet
-from mitjax.predictions.meaning import names
-from mitjax.predictions.meaning.hints import Hints
+from mitjax.predictions import names
+from mitjax.predictions.sheet import Column, Pickled, Sheet
 
 Group = list[Column]
 
@@ -32,9 +30,9 @@ def named(columns: Iterable[Column], *ranks: Iterable[str]) -> Group:
     return next(filter(None, found), [])
 
 
-def ids(sheet: Sheet, hints: Hints) -> Group:
-    if hints.id_column is not None:
-        return [column for column in sheet.columns if names.key(column.name) == names.key(hints.id_column)]
+def ids(sheet: Sheet, id_column: str | None = None) -> Group:
+    if id_column is not None:
+        return [column for column in sheet.columns if names.key(column.name) == names.key(id_column)]
     found = [column for column in sheet.columns if names.is_id(column.name)]
     if not sheet.is_table:  # An archive may hold whole images under such a name.
         found = [column for column in found if names.key(column.name).endswith(("id", "ids"))]

@@ -17,6 +17,10 @@ MAX_BYTES = 8 * MAX_SCORES
 _SAMPLE_ROWS = 3000
 
 
+class Pickled(UserError):
+    """An array that only unpickling would give. It is a fault only if the array is needed."""
+
+
 class Column:
     """A column of a table, or a whole array, which may have a column a class. It is read on first use."""
 

@@ -1,1 +1,0 @@
-"""From named columns to scores and labels. `decision.decide` is the only place that chooses."""

@@ -1,0 +1,215 @@
+"""Sorts runs into sections of one recipe, with a row for each method and a column for each backbone."""
+
+import collections
+import dataclasses
+import functools
+import json
+import re
+import statistics
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mitjax.calibration.intervals import judge_all
+from mitjax.calibration.metrics import Better
+from mitjax.config.defaults import is_option
+from mitjax.methods.presets import BUILT_IN_PRESETS
+from mitjax.reporting import paper
+from mitjax.reporting.digest import Digest
+from mitjax.reporting.runs import Note, StoredRun
+
+_WEIGHTS = "model.fingerprint"
+_ORIGIN = "method.origin"
+
+
+@dataclasses.dataclass(frozen=True)
+class Seeds:
+    """Runs that differ only in their seed: one cell of a table."""
+
+    runs: list[StoredRun]
+
+    def values(self, key: str) -> list[float]:
+        values = [run.results.get(key) for run in self.runs]
+        return [] if None in values else [float(value or 0) for value in values]
+
+    def mean(self, key: str) -> float | None:
+        return statistics.fmean(values) if (values := self.values(key)) else None
+
+    def spread(self, key: str) -> float | None:
+        return statistics.stdev(values) if len(values := self.values(key)) > 1 else None
+
+    @property
+    def digests(self) -> list[Digest]:
+        return [run.digest for run in self.runs if run.digest]
+
+    @functools.cached_property
+    def in_paper(self) -> Mapping[str, str]:
+        first = self.runs[0]
+        names = first.results["dataset"], first.results["backbone"]
+        return paper.result(*names, first.is_pretrained, _method_label(first))
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    title: str
+    dataset: str
+    is_pretrained: bool
+    recipe: Mapping[str, Any]
+    methods: list[str]
+    backbones: list[str]
+    cells: Mapping[tuple[str, str], Seeds]  # by (method, backbone)
+
+    def column(self, backbone: str) -> dict[str, Seeds]:
+        return {m: self.cells[m, backbone] for m in self.methods if (m, backbone) in self.cells}
+
+    def evaluations(self, backbone: str) -> dict[str, dict[str, Seeds]]:
+        """By set and by method, the runs that were evaluated so, with those figures as their results."""
+        column = self.column(backbone)
+        keys = {key for seeds in column.values() for run in seeds.runs for key in run.evaluated}
+        tables: dict[str, dict[str, Seeds]] = {}
+        for key in sorted(keys, key=lambda key: (_natural(key.set), key.fingerprint, _natural(key.variant))):
+            is_shared = len({other.fingerprint for other in keys if other.set == key.set}) > 1
+            title = f"{key.set} (images {key.fingerprint or 'of the run'})" if is_shared else key.set
+            for method, seeds in column.items():
+                found = [
+                    dataclasses.replace(run, results=run.evaluated[key])
+                    for run in seeds.runs
+                    if key in run.evaluated
+                ]
+                if found:
+                    tables.setdefault(title, {})[", ".join(filter(None, (method, key.variant)))] = Seeds(
+                        found
+                    )
+        return tables
+
+    def rank(self, method: str, backbone: str, key: str, better: Better) -> int | None:
+        """From 1, the best. Equal means share a rank."""
+        own = self.cells[method, backbone].mean(key)
+        others = [mean for seeds in self.column(backbone).values() if (mean := seeds.mean(key)) is not None]
+        return None if own is None else 1 + sum(better * (other - own) > 1e-12 for other in others)
+
+    def average_change(self, method: str, baseline: str, key: str) -> float | None:
+        """The method's mean less the baseline's, over the backbones that have both."""
+        changes = []
+        for column in map(self.column, self.backbones):
+            ours, theirs = (column[name].mean(key) if name in column else None for name in (method, baseline))
+            if ours is not None and theirs is not None:
+                changes.append(ours - theirs)
+        return statistics.fmean(changes) if changes and method != baseline else None
+
+    def verdicts(self, method: str, baseline: str, backbone: str) -> dict[str, dict[str, Any]]:
+        """What `compare` says of each metric, with the baseline as A."""
+        column = self.column(backbone)
+        if method == baseline or not {method, baseline} <= column.keys():
+            return {}
+        a, b = column[baseline].digests, column[method].digests
+        if not a or not b or len({digest.test_labels for digest in a + b}) > 1:
+            return {}
+        rows = column[method].runs[0].results["n_test"]
+        return judge_all([d.estimates for d in a], [d.estimates for d in b], rows)
+
+
+class Panel(NamedTuple):
+    """What one set of plots shows."""
+
+    section: Section
+    backbone: str
+
+
+def make_sections(runs: Sequence[StoredRun]) -> tuple[list[Section], list[Note]]:
+    groups: dict[str, list[StoredRun]] = collections.defaultdict(list)
+    firsts: dict[str, StoredRun] = {}
+    notes = []
+    for run in runs:
+        names = [run.results[key] for key in ("dataset", "backbone", "method", "seed")]
+        if (first := firsts.setdefault(_key(names, run.recipe), run)) is run:
+            groups[_key(run.results["dataset"], run.is_pretrained, _shared(run))].append(run)
+        else:
+            notes.append(Note(run.name, "left out", f"It repeats the config and seed of {first.name}."))
+    leaders = [group[0] for group in groups.values()]
+    rivals = {run.results["method"] for run in runs if run.recipe.get(_ORIGIN)}
+    sections = [_section(group, _title(group[0], leaders), rivals) for group in groups.values()]
+    return sorted(sections, key=lambda section: _natural(section.title)), notes
+
+
+def show_setting(key: str, value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(show_setting(key, each) for each in value)})"
+    if key.endswith("fingerprint"):
+        return str(value)[:8]
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def _section(runs: Sequence[StoredRun], title: str, rivals: Collection[str]) -> Section:
+    cells: dict[tuple[str, str], Seeds] = collections.defaultdict(lambda: Seeds([]))
+    for run in runs:
+        cells[_method_label(run, rivals), _backbone_label(run, runs)].runs.append(run)
+    methods = sorted({method for method, _ in cells}, key=_method_order)
+    backbones = sorted({backbone for _, backbone in cells}, key=_natural)
+    first = runs[0]
+    return Section(
+        title, first.results["dataset"], first.is_pretrained, _shared(first), methods, backbones, dict(cells)
+    )
+
+
+def _shared(run: StoredRun) -> dict[str, Any]:
+    """The recipe, without the keys that tell the rows and the columns of a table apart."""
+    return {
+        key: value
+        for key, value in run.recipe.items()
+        if not (key == _WEIGHTS or key.startswith("method.") or is_option(key))
+    }
+
+
+def _title(run: StoredRun, leaders: Iterable[StoredRun]) -> str:
+    """The data set, and whatever sets this section apart from its other ones."""
+    dataset, own = run.results["dataset"], _shared(run)
+    kind = dataset, run.is_pretrained
+    others = [_shared(other) for other in leaders if (other.results["dataset"], other.is_pretrained) == kind]
+    marks = ["pretrained"] * run.is_pretrained
+    if not any(key.startswith("data.") for key in own):
+        marks.append("without config.json")
+    for key, value in own.items():
+        if any(other.get(key, value) != value for other in others):
+            marks.append(f"{key}={show_setting(key, value)}")
+    return ", ".join([dataset, *marks])
+
+
+def _method_label(run: StoredRun, rivals: Collection[str] = ()) -> str:
+    """`rivals` are those of mitjax's presets in the report whose names a user's preset may have too."""
+    name, origin = run.results["method"], run.recipe.get(_ORIGIN)
+    preset = BUILT_IN_PRESETS.get(name)
+    defaults = preset.defaults() if preset and preset.origin == origin else {}
+    marks = ["your own"] if name in rivals and not origin and _ORIGIN in run.recipe else []
+    for key, value in run.recipe.items():
+        group, _, option = key.partition(".")
+        if group == "method" and key != _ORIGIN and value not in (None, defaults.get(option)):
+            marks.append(f"{option}={value}")
+    return _marked(name, marks)
+
+
+def _backbone_label(run: StoredRun, runs: Sequence[StoredRun]) -> str:
+    name = run.results["backbone"]
+    weights = {str(other.recipe.get(_WEIGHTS)) for other in runs if other.results["backbone"] == name}
+    marks = [show_setting(_WEIGHTS, run.recipe.get(_WEIGHTS))] if len(weights) > 1 else []
+    for key, value in run.recipe.items():
+        if key.startswith("model.") and is_option(key):
+            marks.append(f"{key.removeprefix('model.')}={value}")
+    return _marked(name, marks)
+
+
+def _marked(name: str, marks: Sequence[str]) -> str:
+    return f"{name} ({', '.join(marks)})" if marks else name
+
+
+def _method_order(label: str) -> tuple[int, list[Any]]:
+    name, known = label.partition(" ")[0], list(BUILT_IN_PRESETS)
+    return known.index(name) if name in known else len(known), _natural(label)
+
+
+def _natural(text: str) -> list[Any]:
+    """Sorts resnet50 before resnet110."""
+    return [float(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", text))]
+
+
+def _key(*parts: Any) -> str:
+    return json.dumps(parts, sort_keys=True)

@@ -19,7 +19,7 @@ from mitjax.config.defaults import flatten
 from mitjax.config.loading import load_config
 from mitjax.reporting import paper, renderers, sweep_figures
 from mitjax.reporting.blocks import Table
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 
 AWKWARD = ["=1+1", "a|b_c", "<script>x</script>", "_x_ $\\frac{$ 50% #&~^", "[é] 名\nline"]
 FULL_SIZES = {"n_train": 45_000, "n_val": 5_000, "n_test": 10_000}

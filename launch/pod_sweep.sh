@@ -18,4 +18,6 @@ fi
 export TPU_PROCESS_BOUNDS=1,1,1 TPU_HOST_BOUNDS=1,1,1
 export TPU_CHIPS_PER_PROCESS_BOUNDS=${TPU_CHIPS_PER_PROCESS_BOUNDS:-2,2,1}
 export TPU_CHIPS_PER_HOST_BOUNDS=$TPU_CHIPS_PER_PROCESS_BOUNDS
+# With the platform named, a chip that fails to start is an error. JAX would fall back to the CPU.
+export JAX_PLATFORMS=${JAX_PLATFORMS:-tpu,cpu}
 exec python -m mitjax sweep "--share=$1" "${@:2}"

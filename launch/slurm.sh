@@ -40,7 +40,7 @@ check_job() {
     refuse "MITJAX_MAX_REQUEUES is '$max_requeues'. Set it to a whole number."
   python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("mitjax"))' 2>/dev/null ||
     refuse "There is no python with mitjax on PATH." "Activate its environment, then submit the job again."
-  # A lone task takes every GPU. Of several, JAX gives each the one with its own number on the node.
+  # A lone task takes every GPU. Of several, each takes one.
   local here=${SLURM_NTASKS_PER_NODE:-$((tasks / nodes))} gpus=${SLURM_GPUS_ON_NODE-}
   if [[ $tasks != 1 && -n $gpus && $here != "$gpus" ]]; then
     refuse "Each task uses one GPU, but a node has $here tasks and $gpus GPUs." \
@@ -62,6 +62,16 @@ queue_for_a_gpu() {
   note "This job named no GPUs, so it queues again for one on each node. With --gpus=1 it would wait only once."
   trap '' TERM # Requeueing sends it, and it must not end the update that follows.
   { scontrol requeue "$job" && scontrol update "JobId=$job" Gres=gpu:1; } || refuse "Slurm refused." "$remedy"
+}
+
+# NCCL must reach the GPUs of a node's other tasks, which a cgroup hides once Slurm binds each task to its own.
+# Before 23.11, srun refuses the flag that allows that, so there the binding is dropped.
+flag_to_share_gpus() {
+  if [[ $(scontrol --version) =~ ([0-9]+)\.([0-9]+) ]] && ((10#${BASH_REMATCH[1]}${BASH_REMATCH[2]} < 2311)); then
+    [[ -z ${SLURM_GPUS_PER_TASK-}${SLURM_GPU_BIND-}${SLURM_TRES_BIND-} ]] || echo --gpu-bind=none
+  else
+    echo "--gres-flags=${SLURM_GRES_FLAGS:+$SLURM_GRES_FLAGS,}allow-task-sharing"
+  fi
 }
 
 # Prints nothing if the job has no end.
@@ -113,7 +123,7 @@ if [[ -n ${SLURM_ARRAY_TASK_ID-} ]]; then
   command=(mitjax sweep "--share=$((SLURM_ARRAY_TASK_ID - SLURM_ARRAY_TASK_MIN))/$SLURM_ARRAY_TASK_COUNT")
 fi
 
-# Without the cuda extra this fails, where JAX's default would train on the CPU.
+# With cuda named here, mitjax stops if it finds no GPU.
 export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
 export PYTHONUNBUFFERED=1
 
@@ -124,11 +134,14 @@ if [[ -z ${SLURM_GPUS_ON_NODE-}${SLURM_JOB_GPUS-} && $JAX_PLATFORMS != cpu ]]; t
   exit
 fi
 
+sharing=''
+if ((tasks > 1)) && [[ $JAX_PLATFORMS != cpu ]]; then sharing=$(flag_to_share_gpus); fi
+
 give_notice >/dev/null &
 timer=$!
 status=0
 # The tasks stop each other; killing the rest when the first one exits could cut a save short.
-srun --kill-on-bad-exit=0 --wait=0 "--cpus-per-task=${SLURM_CPUS_PER_TASK:-1}" \
+srun --kill-on-bad-exit=0 --wait=0 "--cpus-per-task=${SLURM_CPUS_PER_TASK:-1}" ${sharing:+"$sharing"} \
   python -m "${command[@]}" "$@" || status=$?
 kill "$timer" 2>/dev/null || true
 

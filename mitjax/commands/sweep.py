@@ -4,19 +4,17 @@ import argparse
 import collections
 import importlib.util
 import json
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mitjax.commands.common import make_parser
 from mitjax.commands.config_flags import parse_with_config
-from mitjax.errors import PassingFault, RunError, UserError
+from mitjax.errors import UserError
 from mitjax.exit_status import exit_status
 from mitjax.text import percent, printable
 
 if TYPE_CHECKING:
-    from mitjax.sweeps.grid import Axes, Cell
-    from mitjax.sweeps.sweep import Outcome
+    from mitjax.sweeps.outcomes import Outcome
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,60 +65,22 @@ def _sweep(argv: Sequence[str] | None) -> None:
     if arguments.ray and not importlib.util.find_spec("ray"):
         raise UserError("--ray needs Ray. Run this in the checkout, on every node: pip install '.[ray]'")
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
-    import jax
-
-    from mitjax.sweeps import grid as sweep_grid
     from mitjax.sweeps import sweep
-    from mitjax.training import cpu_memory, process
+    from mitjax.sweeps.grid import Grid, parse_axes
+    from mitjax.sweeps.outcomes import raise_for_failures
 
-    cpu_memory.prepare()
-    has_workers = arguments.ray or arguments.parallel not in (None, 1)
-    if has_workers:
-        jax.config.update("jax_platforms", "cpu")  # The chips are theirs, even if a config file computes.
-    axes = sweep_grid.parse_axes(arguments.backbones, arguments.methods, arguments.vary, arguments.seeds)
-    grid = sweep_grid.expand(arguments.config, arguments.overrides, axes, arguments.workdir)
-    cells = sweep_grid.take_share(grid, arguments.share)
-
-    if arguments.dry_run or not cells:
-        outcomes = [sweep.inspect(cell) for cell in cells]
-    elif has_workers:
-        outcomes = _run_in_workers(cells, axes, arguments)
+    axes = parse_axes(arguments.backbones, arguments.methods, arguments.vary, arguments.seeds)
+    grid = Grid(arguments.config, arguments.overrides, axes, arguments.workdir, arguments.share)
+    if arguments.dry_run:
+        outcomes = sweep.preview(grid)
     else:
-        outcomes = sweep.run_all(cells, process.take_over())
+        outcomes = sweep.train(grid, arguments.parallel, arguments.ray)
     if arguments.json:
         print(json.dumps([outcome.to_json() for outcome in outcomes], indent=2))
     else:
         print(printable(_table(outcomes)))
     if not arguments.dry_run:
-        _raise_for_failures(outcomes)
-
-
-def _run_in_workers(cells: Sequence["Cell"], axes: "Axes", arguments: argparse.Namespace) -> list["Outcome"]:
-    from mitjax.config.loading import split_spec
-    from mitjax.sweeps import on_machine
-    from mitjax.sweeps.worker import ConfigFile
-
-    file, preset = split_spec(arguments.config)
-    config_file = ConfigFile(file, axes.get("method.name", [preset]))
-    if not arguments.ray:
-        return on_machine.run_all(config_file, cells, arguments.parallel)
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Ray would hide lines that differ only in their numbers.
-    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # It would colour a log file too.
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # It would try a wrong address for many minutes.
-    from mitjax.sweeps import on_ray
-
-    return on_ray.run_all(config_file, cells, arguments.workdir, arguments.ray, arguments.parallel)
-
-
-def _raise_for_failures(outcomes: Sequence["Outcome"]) -> None:
-    types = [outcome.error_type for outcome in outcomes if outcome.state != "finished"]
-    # The next start would finish these, so a launcher should make it, whatever else has failed.
-    if cut_off := types.count(PassingFault):
-        raise PassingFault(f"{cut_off} of {len(outcomes)} runs were cut off. Run the sweep again to resume.")
-    if types:
-        raise (RunError if RunError in types else UserError)(
-            f"{len(types)} of {len(outcomes)} runs failed. Mend the cause, and run the sweep again."
-        )
+        raise_for_failures(outcomes)
 
 
 def _table(outcomes: Sequence["Outcome"]) -> str:

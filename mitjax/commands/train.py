@@ -43,16 +43,15 @@ def _train(argv: Sequence[str] | None) -> None:
     arguments = parse_with_config(_parser(), argv)
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
     from mitjax.config.loading import load_config
-    from mitjax.training import cpu_memory, hosts, joining
+    from mitjax.training import clusters, hosts, process
 
-    cpu_memory.prepare()
-    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(joining.Connection)}
-    with joining.joined(joining.Connection(**flags)):
+    process.step_on_main_thread()
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(clusters.Connection)}
+    with clusters.joined(clusters.Connection(**flags)):
         config = hosts.together(load_config, arguments.config, arguments.overrides)
 
         from mitjax.reporting.terminal import format_results
         from mitjax.runs.running import run_experiment
-        from mitjax.training import process
 
         run = run_experiment(config, arguments.workdir, process.take_over())
     if hosts.is_leader():

@@ -1,1 +1,1 @@
-"""Trains the cells of a sweep in other processes: on this machine, or on a Ray cluster."""
+"""A grid of runs, trained in this process, in workers on this machine, or on a Ray cluster."""

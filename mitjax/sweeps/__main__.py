@@ -1,6 +1,7 @@
 """A worker's own process. Its arguments are the descriptor of its connection, and then its cores."""
 
 import contextlib
+import ctypes
 import os
 import queue
 import signal
@@ -10,22 +11,24 @@ from multiprocessing.connection import Connection
 
 from mitjax.exit_status import exit_status
 
+_PR_SET_PDEATHSIG = 1  # From prctl.h
+
 
 def _serve(connection: Connection) -> None:
-    from mitjax.sweeps.sweep import report_failure, run_cell
-    from mitjax.training import cpu_memory, process
+    from mitjax.sweeps.outcomes import report_failure, run_cell
+    from mitjax.training import clusters, process
     from mitjax.training.trainer import TrainerCache
 
     requests: queue.SimpleQueue = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
-    cpu_memory.prepare()
-    has_run_config_file, trainers = False, TrainerCache()
-    while True:
-        config_file, cell = requests.get()
+    process.step_on_main_thread()
+    hooks, trainers = None, TrainerCache()
+    for config_file, cell in iter(requests.get, None):
         try:
-            if not has_run_config_file:
+            if hooks is None:
+                clusters.require_given_gpus()
                 config_file.run()
-                has_run_config_file, hooks = True, process.take_over()
+                hooks = process.take_over()
         except Exception as error:
             connection.send(report_failure(cell, error))
         else:
@@ -33,17 +36,19 @@ def _serve(connection: Connection) -> None:
 
 
 def _listen(connection: Connection, requests: queue.SimpleQueue) -> None:
-    """Stops this process when the sweep hangs up, so that not even a killed sweep leaves a run training."""
+    """Only a sweep that was killed hangs up. To save first would keep the run's folder from its restart."""
     try:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 requests.put(connection.recv())
     finally:
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep gets Ctrl-C too, and hangs up.
+    if sys.platform == "linux":  # Unlike `_listen`, the kernel need not wait for code that holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep gets Ctrl-C too, and sends SIGTERM.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     descriptor, *cores = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)

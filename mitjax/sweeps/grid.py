@@ -33,6 +33,41 @@ class Cell(NamedTuple):
     workdir: str
     config: ConfigDict
 
+    @property
+    def model(self) -> str:
+        """The same for cells that differ only in their seed, and so can share a compilation."""
+        return self.name.rpartition("/")[0]
+
+
+class ConfigFile(NamedTuple):
+    """A cell brings its own config. A worker runs the file only for what it registers, such as presets."""
+
+    path: str
+    presets: Sequence[str]
+
+    def run(self) -> None:
+        for preset in self.presets:
+            load_config(f"{self.path}:{preset}")
+
+
+class Grid(NamedTuple):
+    """`spec` is FILE.py:PRESET, and `share` is I/N."""
+
+    spec: str
+    overrides: Mapping[str, str]
+    axes: Axes
+    workdir: str
+    share: str = "0/1"
+
+    @property
+    def config_file(self) -> ConfigFile:
+        file, preset = split_spec(self.spec)
+        return ConfigFile(file, self.axes.get("method.name", [preset]))
+
+    def cells(self) -> list[Cell]:
+        """Those of this share. Every cell of the grid is checked."""
+        return take_share(_expand(self), self.share)
+
 
 def parse_axes(backbones: str | None, methods: str | None, varied: Sequence[str], seeds: str | None) -> Axes:
     """{config key: its values, as typed}."""
@@ -57,17 +92,15 @@ def parse_axes(backbones: str | None, methods: str | None, varied: Sequence[str]
 
 
 @console.each_warning_once()
-def expand(spec: str, overrides: Mapping[str, str], axes: Axes, workdir: str) -> list[Cell]:
-    """Checks every cell. The seeds of a model come in a row, so that they can share a compilation."""
-    file, preset = split_spec(spec)
+def _expand(grid: Grid) -> list[Cell]:
+    """The seeds of a model come in a row."""
+    (file, methods), overrides, axes = grid.config_file, grid.overrides, grid.axes
     for key in axes:
         if key in overrides:
             raise UserError(f"{key} is both swept and set by --config.{key}. Drop one of the two.")
     varied = {key: values for key, values in axes.items() if key not in _FLAGS}
     cells: dict[str, Cell] = {}
-    for backbone, method in itertools.product(
-        axes.get("model.name", [""]), axes.get("method.name", [preset])
-    ):
+    for backbone, method in itertools.product(axes.get("model.name", [""]), methods):
         shared = {**overrides, "model.name": backbone} if backbone else dict(overrides)
         plain: dict[str, Any] = {}
         with contextlib.suppress(UserError):  # It may be valid only with a varied key.
@@ -82,7 +115,7 @@ def expand(spec: str, overrides: Mapping[str, str], axes: Axes, workdir: str) ->
                 apply_override(config, "seed", seed)
                 validate(config)
                 name = _name(PurePath(file).stem, config, changes)
-                cells.setdefault(name, Cell(name, f"{workdir.rstrip('/')}/{name}", config))
+                cells.setdefault(name, Cell(name, f"{grid.workdir.rstrip('/')}/{name}", config))
     return list(cells.values())
 
 
@@ -92,7 +125,7 @@ def take_share(cells: Sequence[Cell], share: str) -> list[Cell]:
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--share={share} is no share. Of four, they are 0/4, 1/4, 2/4 and 3/4.")
     index, count = int(match[1]), int(match[2])
-    models = [list(seeds) for _, seeds in itertools.groupby(cells, lambda cell: PurePath(cell.name).parent)]
+    models = [list(seeds) for _, seeds in itertools.groupby(cells, lambda cell: cell.model)]
     if len(models) < count:
         return list(cells[index::count])
     return [cell for seeds in models[index::count] for cell in seeds]

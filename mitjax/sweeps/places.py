@@ -1,13 +1,18 @@
-"""Divides a machine's chips or cores among processes, by the variables that the runtimes read at start."""
+"""Divides the chips or cores of a machine or a cluster among runs, by variables that the runtimes read."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax
+
 from mitjax.errors import RunError, UserError
+from mitjax.exit_status import exit_status
+from mitjax.training.clusters import require_given_gpus
 
 T = TypeVar("T")
 
@@ -15,15 +20,8 @@ _TPU_LAYOUTS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 # A slice of one process, so that the TPU runtime waits for no other host. Each setting has two names.
 _ONE_TPU_HOST = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
 _JAX_MEMORY_FRACTION = 0.75
-# The cores of one TPU chip have the same coordinates.
-_SURVEY = """
-import json, jax
-devices = jax.local_devices()
-platform = devices[0].platform
-tpus = range(len({tuple(device.coords) for device in devices})) if platform == "tpu" else []
-gpus = [device.local_hardware_id for device in devices if platform == "gpu"]
-print("\\n" + json.dumps([platform, [*tpus, *gpus]]))
-"""
+# Ray's names for hardware, the best first.
+UNITS = {"TPU": "TPU chip", "GPU": "GPU", "CPU": "core"}
 
 
 class Place(NamedTuple):
@@ -32,6 +30,39 @@ class Place(NamedTuple):
     title: str
     variables: Mapping[str, str]
     cores: Sequence[int] = ()
+
+
+class Portion(NamedTuple):
+    """What each run asks Ray for. An `amount` below 1 is a part of a GPU or a core."""
+
+    resource: str
+    amount: float
+
+    def place(self, chips: Sequence[str]) -> Place:
+        """Where a run trains, once Ray has given it these chips."""
+        if self.resource == "TPU":
+            # Ray sets the variables too, but a run with all of a host's chips would wait for the other hosts.
+            return _tpu_place(chips)
+        if self.resource == "GPU":
+            memory = _gpu_memory(sharers=max(1, round(1 / self.amount)))
+            return Place(f"GPU {','.join(chips)}", _insist_on("cuda") | memory)
+        return Place("CPU", {})
+
+
+def divide_cluster(nodes: Sequence[dict[str, float]], per_node: int | None) -> Portion:
+    """The cluster's best kind of hardware. `per_node` divides the node that has least of it."""
+    for resource in UNITS:
+        if counts := [int(node[resource]) for node in nodes if node.get(resource, 0) >= 1]:
+            break
+    else:
+        raise UserError("The Ray cluster has no chips or cores. Join its nodes with `ray start --address`.")
+    least = min(counts)
+    per_node = per_node or least
+    if resource == "TPU":
+        _check_tpus_suffice(least, per_node)
+    if per_node > least:  # Ray counts in ten-thousandths.
+        return Portion(resource, 10_000 // math.ceil(per_node / least) / 10_000)
+    return Portion(resource, least // per_node if resource == "CPU" else _chips_each(least, per_node))
 
 
 def divide_machine(count: int) -> list[Place]:
@@ -49,32 +80,41 @@ def divide_machine(count: int) -> list[Place]:
     return [Place(f"core {','.join(map(str, part))}", threads, part) for part in parts]
 
 
-def chips_each(chips: int, count: int) -> int:
+def child_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """For a Python process that must import what this one does."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+
+
+def _chips_each(chips: int, count: int) -> int:
     """A power of two, which divides the usual batches and forms a TPU slice. 1 if chips must be shared."""
     return 1 << (max(1, chips // count).bit_length() - 1)
 
 
-def check_tpus_suffice(chips: int, count: int) -> None:
+def _check_tpus_suffice(chips: int, count: int) -> None:
     if count > chips:
         raise UserError(
             f"Runs cannot share a TPU chip, and a machine has {chips}. Use --parallel={chips} or less."
         )
 
 
-def tpu_variables(chips: Sequence[str]) -> dict[str, str]:
+def _tpu_place(chips: Sequence[str]) -> Place:
     layout = _TPU_LAYOUTS[len(chips)]
-    return _ONE_TPU_HOST | {
+    variables = {
         "TPU_CHIPS_PER_PROCESS_BOUNDS": layout,
         "TPU_CHIPS_PER_HOST_BOUNDS": layout,
         "TPU_VISIBLE_CHIPS": ",".join(chips),
-        # With the platform named, a chip that fails to start is an error. JAX would fall back to the CPU.
-        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "tpu,cpu",
         # libtpu takes four chips for a whole host, and would then lock every other process out.
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
+    return Place(f"TPU chip {','.join(chips)}", _ONE_TPU_HOST | _insist_on("tpu") | variables)
 
 
-def gpu_memory_variables(sharers: int) -> dict[str, str]:
+def _insist_on(platform: str) -> dict[str, str]:
+    """With the platform named, a chip that fails to start is an error. JAX would fall back to the CPU."""
+    return {"JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or f"{platform},cpu"}
+
+
+def _gpu_memory(sharers: int) -> dict[str, str]:
     """Divides the memory that one process would take. JAX refuses to have both names of the setting."""
     older = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     name = older if os.environ.get(older) else "XLA_CLIENT_MEM_FRACTION"
@@ -83,14 +123,25 @@ def gpu_memory_variables(sharers: int) -> dict[str, str]:
 
 def _survey() -> tuple[str, list[int]]:
     """JAX's platform, and the numbers of its chips. Another process asks, since asking takes the chips."""
-    variables = os.environ | _ONE_TPU_HOST | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    command = [sys.executable, "-P", "-c", _SURVEY]
+    variables = child_environment(_ONE_TPU_HOST | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    command = [sys.executable, "-Pm", __name__]
     asked = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+    if asked.returncode == 2:
+        raise UserError(f"\n{asked.stderr}".rpartition("\nerror: ")[2].strip())
     if asked.returncode:
         cause = "".join(asked.stderr.strip().splitlines()[-1:]) or f"status {asked.returncode}"
         raise RunError(f"JAX cannot list this machine's devices: {cause}")
     platform, chips = json.loads(asked.stdout.splitlines()[-1])
     return platform, chips
+
+
+def _print_survey() -> None:
+    require_given_gpus()
+    devices = jax.local_devices()
+    platform, chips = devices[0].platform, [device.local_hardware_id for device in devices]
+    if platform == "tpu":  # The cores of one chip have the same coordinates.
+        chips = list(range(len({tuple(device.coords) for device in devices})))
+    print("\n" + json.dumps([platform, chips]))
 
 
 def _visible(variable: str, chips: Sequence[int]) -> list[str]:
@@ -100,18 +151,17 @@ def _visible(variable: str, chips: Sequence[int]) -> list[str]:
 
 
 def _divide_tpus(chips: list[str], count: int) -> list[Place]:
-    check_tpus_suffice(len(chips), count)
-    parts = _divide(chips, count, chips_each(len(chips), count))
-    return [Place(f"TPU chip {','.join(part)}", tpu_variables(part)) for part in parts]
+    _check_tpus_suffice(len(chips), count)
+    return [_tpu_place(part) for part in _divide(chips, count, _chips_each(len(chips), count))]
 
 
 def _divide_gpus(gpus: list[str], count: int) -> list[Place]:
-    parts = [",".join(part) for part in _divide(gpus, count, chips_each(len(gpus), count))]
+    parts = [",".join(part) for part in _divide(gpus, count, _chips_each(len(gpus), count))]
     return [
         Place(
             f"GPU {part}",
             {"CUDA_VISIBLE_DEVICES": part, "JAX_CUDA_VISIBLE_DEVICES": "all"}
-            | gpu_memory_variables(parts.count(part)),
+            | _gpu_memory(parts.count(part)),
         )
         for part in parts
     ]
@@ -120,3 +170,7 @@ def _divide_gpus(gpus: list[str], count: int) -> list[Place]:
 def _divide(items: list[T], count: int, size: int) -> list[list[T]]:
     """Neighbours stay together. With too few items, it goes round again."""
     return [items[number * size % len(items) :][:size] for number in range(count)]
+
+
+if __name__ == "__main__":
+    raise SystemExit(exit_status(_print_survey))

@@ -1,53 +1,58 @@
-"""Runs the cells of a sweep one after another in this process, or tells how far they are."""
+"""Trains the cells of a sweep: one after another, several at once on this machine, or on Ray."""
 
-import traceback
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
 
 from mitjax import console
-from mitjax.errors import PassingFault, RunError, UserError, is_explained
-from mitjax.runs.folder import RunFolder
-from mitjax.runs.identity import inspect_folder
-from mitjax.runs.running import run_experiment
-from mitjax.sweeps.grid import Cell
-from mitjax.training import hosts
-from mitjax.training.loop import Hooks
+from mitjax.errors import UserError
+from mitjax.sweeps.grid import Cell, ConfigFile, Grid
+from mitjax.sweeps.outcomes import Outcome, Tally, inspect, run_cell
+from mitjax.sweeps.places import Place, divide_machine
+from mitjax.sweeps.worker import Worker
+from mitjax.training import clusters, hosts, process
 from mitjax.training.trainer import TrainerCache
 
-
-class Outcome(NamedTuple):
-    """`state` is new, unfinished, finished, blocked (by what its folder holds) or failed.
-
-    `error_type` decides the exit status, if the cell was to be trained and did not finish.
-    """
-
-    cell: Cell
-    state: str
-    results: Mapping[str, Any] | None = None
-    problem: str | None = None
-    error_type: type[Exception] = RunError
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "run": self.cell.workdir,
-            "state": self.state,
-            "problem": self.problem,
-            "results": self.results,
-        }
+# Ray reads these when it is imported. The user's own values come first.
+_RAY_SETTINGS = {
+    "RAY_DEDUP_LOGS": "0",  # It would hide lines that differ only in their numbers.
+    "RAY_COLOR_PREFIX": "0",  # It would colour a log file too.
+    "RAY_NUM_REDIS_GET_RETRIES": "1",  # It would try a wrong address for many minutes.
+    "RAY_task_oom_retries": "2",  # It would retry for ever what its memory monitor kills.
+}
 
 
-def inspect(cell: Cell) -> Outcome:
-    """Reads no data and writes nothing."""
-    folder = RunFolder(cell.workdir)
-    try:
-        if inspect_folder(folder, cell.config.to_dict(), is_complete=False):
-            return Outcome(cell, "finished", folder.read_results())
-        return Outcome(cell, "unfinished" if folder.holds_run() else "new")
-    except UserError as error:
-        return Outcome(cell, "blocked", problem=str(error))
+def preview(grid: Grid) -> list[Outcome]:
+    """How far each cell is. Nothing is trained or written."""
+    return [inspect(cell) for cell in _cells_without_chips(grid)]
 
 
-def run_all(cells: Sequence[Cell], hooks: Hooks) -> list[Outcome]:
+def train(grid: Grid, parallel: int | None, ray_address: str | None) -> list[Outcome]:
+    if not ray_address and parallel in (None, 1):
+        return _train_here(grid)
+    if not (cells := _cells_without_chips(grid)):
+        return []
+    if not ray_address:
+        return _train_in_workers(grid.config_file, cells, parallel or 1)
+    for name, value in _RAY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    from mitjax.sweeps import ray_cluster
+
+    return ray_cluster.train(grid.config_file, cells, grid.workdir, ray_address, parallel)
+
+
+def _cells_without_chips(grid: Grid) -> list[Cell]:
+    jax.config.update("jax_platforms", "cpu")  # The chips are for other processes, even if a config computes.
+    return grid.cells()
+
+
+def _train_here(grid: Grid) -> list[Outcome]:
+    process.step_on_main_thread()
+    clusters.require_given_gpus()
+    cells, hooks = grid.cells(), process.take_over()
     if not hosts.is_alone():
         raise UserError(
             "A sweep trains each run on one host, and JAX has joined several. "
@@ -60,18 +65,36 @@ def run_all(cells: Sequence[Cell], hooks: Hooks) -> list[Outcome]:
     return outcomes
 
 
-def run_cell(cell: Cell, hooks: Hooks, trainers: TrainerCache) -> Outcome:
-    try:
-        run = run_experiment(cell.config, cell.workdir, hooks, make_trainer=trainers.build)
-    except Exception as error:
-        return report_failure(cell, error)
-    return Outcome(cell, "finished", run.results)
+def _train_in_workers(config_file: ConfigFile, cells: Sequence[Cell], count: int) -> list[Outcome]:
+    places = divide_machine(min(count, len(cells)))
+    waiting, lock, tally = list(cells), threading.Lock(), Tally(cells)
+    begun: set[str] = set()
 
+    def take(last: Cell | None) -> Cell | None:
+        """Another seed of the `last` model needs no compilation. Next best is a model that nobody has."""
+        with lock:
+            if not waiting or tally.should_stop():
+                return None
+            ranks = [(cell.model != (last and last.model), cell.model in begun) for cell in waiting]
+            cell = waiting.pop(ranks.index(min(ranks)))
+            begun.add(cell.model)
+            return cell
 
-def report_failure(cell: Cell, error: Exception) -> Outcome:
-    """Call while `error` is being handled."""
-    console.note(f"error: {error}" if is_explained(error) else traceback.format_exc())
-    problem = str(error) if is_explained(error) else repr(error)
-    if isinstance(error, PassingFault):
-        return Outcome(cell, "unfinished", None, problem, PassingFault)
-    return Outcome(cell, "failed", None, problem, UserError if isinstance(error, UserError) else RunError)
+    def keep_busy(place: Place) -> None:
+        worker, cell = Worker(config_file, place), None
+        try:
+            while cell := take(cell):
+                if not worker.is_alive:
+                    worker.close()
+                    worker = Worker(config_file, place)
+                console.status(f"[{cell.name}] Starting on {place.title}")
+                tally.add(outcome := worker.train(cell, tally.should_stop))
+                # After a fault on a GPU, all that the process does there fails too.
+                if outcome.state == "failed" and outcome.error_type is not UserError:
+                    worker.close()
+        finally:
+            worker.close()
+
+    with tally.until_signal(), ThreadPoolExecutor(len(places)) as threads:
+        list(threads.map(keep_busy, places))
+    return tally.outcomes()

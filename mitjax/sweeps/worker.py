@@ -7,40 +7,30 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import NamedTuple
 
 from mitjax import console
-from mitjax.config.loading import load_config
-from mitjax.sweeps.grid import Cell
-from mitjax.sweeps.places import Place
-from mitjax.sweeps.sweep import Outcome
+from mitjax.sweeps.grid import Cell, ConfigFile
+from mitjax.sweeps.outcomes import Outcome
+from mitjax.sweeps.places import Place, child_environment
 
 _POLL_SECONDS = 0.2
 
 
-class ConfigFile(NamedTuple):
-    """A cell brings its own config. A worker runs the file only for what it registers, such as presets."""
-
-    path: str
-    presets: Sequence[str]
-
-    def run(self) -> None:
-        for preset in self.presets:
-            load_config(f"{self.path}:{preset}")
-
-
 class Worker:
-    """It lives on from cell to cell, so that seeds share a compilation. Its lines get the cell's name."""
+    """It lives on from cell to cell, so that seeds share a compilation. Its lines get the cell's name.
+
+    It is killed when the thread that made it ends, so that thread must also close it.
+    """
 
     def __init__(self, config_file: ConfigFile, place: Place, folder: Path | None = None) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-uPm", __package__, str(theirs.fileno()), *map(str, place.cores)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | dict(place.variables),
+                env=child_environment(place.variables),
                 cwd=folder,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -76,14 +66,18 @@ class Worker:
         self.close()
         name, status = self.fatal_signal, self._process.returncode
         how = f"was ended by a signal ({name})" if name else f"ended with status {status}"
-        return Outcome(cell, "failed", problem=f"Its process {how}.")
+        hint = " Linux does that when memory runs out; if so, lower --parallel." * (status == -signal.SIGKILL)
+        return Outcome(cell, "failed", problem=f"Its process {how}.{hint}")
 
     def close(self) -> None:
         """Waits until the process has saved its run and ended."""
-        self._connection.close()
+        with contextlib.suppress(OSError):
+            self._connection.send(None)  # In case the signal comes just as the run stops listening for it.
+        self._process.terminate()
         while self.is_alive:
             wait([self._output.fileno()], _POLL_SECONDS)
             self._relay()
+        self._connection.close()
         if not self._output.closed:
             self._relay(ending=b"\n")
             self._output.close()

@@ -1,37 +1,18 @@
-"""Saves and restores checkpoints. They hold one copy of the state, so they open on any number of devices."""
+"""A run's checkpoints, on a disk or in a bucket. Each opens on any number of devices."""
 
 import contextlib
-import dataclasses
-import json
-import logging
+import glob
 import os
-import re
+import shutil
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import jax
-import orbax.checkpoint as ocp
-from etils import epath
 
 from mitjax import buckets, console
 from mitjax.errors import RunError, UserError
-from mitjax.files import write_atomically
 from mitjax.training import checkpoint_format
-from mitjax.training.checkpoint_format import Arrays, State
-from mitjax.training.checkpoint_stores import NUM_KEPT, PROGRESS, Bucket, Disk
-from mitjax.training.progress import Progress
+from mitjax.training.checkpoint_format import NUM_KEPT, PROGRESS, Progress, State
 from mitjax.training.step import TrainState
-
-_STATE = "state"
-# A checkpoint, finished or not. The last two are what a killed save leaves, in orbax and in format 1.
-_CHECKPOINT_NAME = re.compile(r"\d+|\d+\.orbax-checkpoint-tmp.*|\.incomplete")
-# For each array, orbax also writes metadata.
-_OVERHEAD_BYTES = 4096
-# orbax numbers its operations in one counter for the whole process.
-_ONE_AT_A_TIME = threading.Lock()
 
 
 class DamagedCheckpoint(UserError):
@@ -52,21 +33,9 @@ class Checkpoints:
         )
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        """The checkpoint counts only once it has been read back. Until then, the one before it stays."""
-        arrays, fields = checkpoint_format.named_arrays(state), dataclasses.asdict(progress)
-        checksum = checkpoint_format.checksum(arrays, fields)
-        record = {"format_version": checkpoint_format.VERSION, "checksum": checksum, "progress": fields}
         self._remove_unusable(before=progress.step)
         with self._store.writing(progress.step) as root:
-            _check_room(root, sum(array.nbytes + _OVERHEAD_BYTES for array in arrays.values()))
-            _write_arrays(root, progress.step, arrays)
-            try:
-                _read_arrays(root / str(progress.step), record)
-            except Exception as error:  # As in `restore`.
-                raise OSError(
-                    f"the checkpoint did not read back as it was written: {_reason(error)}"
-                ) from error
-            write_atomically(root / str(progress.step) / PROGRESS, json.dumps(record, indent=2).encode())
+            checkpoint_format.write(root, state, progress)
 
     def restore_newest(self, template: TrainState) -> tuple[TrainState, Progress] | None:
         """The newest checkpoint that is intact, or None if there never was one."""
@@ -87,20 +56,16 @@ class Checkpoints:
         """Reads a whole state, or only the weights, into the structure of `template`."""
         with self._store.reading(step) as root:
             try:
-                record = json.loads((root / str(step) / PROGRESS).read_bytes())
-                if (version := record["format_version"]) > checkpoint_format.VERSION:
-                    raise UserError(
-                        f"The checkpoints in {self._folder} are of a newer format. Upgrade mitjax."
-                    )
-                arrays = _read_arrays(root / str(step), record)
-                return checkpoint_format.filled(template, arrays, version), Progress(**record["progress"])
-            except UserError:
-                raise
+                return checkpoint_format.read(root / str(step), template)
+            except checkpoint_format.NewerFormat:
+                raise UserError(
+                    f"The checkpoints in {self._folder} are of a newer format. Upgrade mitjax."
+                ) from None
             except PermissionError as error:
                 raise UserError(f"Cannot read {self._folder}/{step}. Give yourself permission to.") from error
-            except Exception as error:  # orbax and tensorstore report damage with many types.
+            except Exception as error:
                 raise DamagedCheckpoint(
-                    f"The checkpoint {self._folder}/{step} is damaged ({_reason(error)})."
+                    f"The checkpoint {self._folder}/{step} is damaged ({checkpoint_format.reason(error)})."
                 ) from error
 
     def _remove_unusable(self, before: int) -> None:
@@ -112,7 +77,7 @@ class Checkpoints:
                 "started. Nothing was overwritten. Run the same command again to resume from it."
             )
         for name in self._names():
-            if _CHECKPOINT_NAME.fullmatch(name) and name not in map(str, usable):
+            if checkpoint_format.FOLDER_NAME.fullmatch(name) and name not in map(str, usable):
                 self._store.remove(name)
         self._damaged.clear()
 
@@ -126,49 +91,65 @@ class Checkpoints:
             ) from error
 
 
-def _write_arrays(root: Path, step: int, arrays: Arrays) -> None:
-    with _orbax() as (handler, alone):
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=NUM_KEPT,
-            create=False,
-            enable_async_checkpointing=False,
-            multiprocessing_options=alone,
-            # With orbax's default, a checkpoint of format 1 would count as unfinished, and never be deleted.
-            temporary_path_class=ocp.path.atomicity.AtomicRenameTemporaryPath,
-        )
-        with ocp.CheckpointManager(root, options=options, item_handlers={_STATE: handler}) as manager:
-            manager.save(step, args=ocp.args.Composite(**{_STATE: ocp.args.StandardSave(arrays)}), force=True)
+class Disk:
+    """Like `Bucket`, it shows orbax a local folder with a plain name."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    @contextlib.contextmanager
+    def reading(self, step: int) -> Iterator[Path]:
+        with _scratch() as scratch:
+            (scratch / "link").symlink_to(self._folder.absolute())
+            yield scratch / "link"
+
+    def writing(self, step: int) -> contextlib.AbstractContextManager[Path]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self.reading(step)
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(self._folder / name)
 
 
-def _read_arrays(folder: Path, record: dict[str, Any]) -> Arrays:
-    with _orbax() as (handler, _):
-        arrays = handler.restore(epath.Path(folder / _STATE))
-    if checkpoint_format.checksum(arrays, record["progress"]) != record["checksum"]:
-        raise ValueError("its checksum is wrong")
-    return arrays
+class Bucket:
+    """Copies one checkpoint at a time. orbax would reach the bucket through two more clients of its own."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = buckets.bucket_path(folder)
+
+    @contextlib.contextmanager
+    def reading(self, step: int) -> Iterator[Path]:
+        with _scratch() as scratch:
+            try:
+                for path in (self._folder / str(step)).objects():
+                    copy = scratch.joinpath(*path.relative_to(self._folder).parts)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    copy.write_bytes(path.read_bytes())
+            except OSError as error:  # A failed transfer says nothing about what is stored.
+                raise RunError(f"Could not download {self._folder}/{step} ({error}). Try again.") from error
+            yield scratch
+
+    @contextlib.contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        with _scratch() as scratch:
+            yield scratch
+            for file in sorted(filter(Path.is_file, scratch.rglob("*")), key=lambda x: x.name == PROGRESS):
+                (self._folder / file.relative_to(scratch)).write_bytes(file.read_bytes())
+        steps = sorted(filter(str.isdecimal, buckets.names_in(self._folder)), key=int)
+        for name in steps[:-NUM_KEPT]:
+            self.remove(name)
+
+    def remove(self, name: str) -> None:
+        # The marker goes first, so that a removal that is cut short leaves nothing that counts.
+        for path in sorted((self._folder / name).objects(), key=lambda x: x.name != PROGRESS):
+            path.unlink()
 
 
 @contextlib.contextmanager
-def _orbax() -> Iterator[tuple[ocp.StandardCheckpointHandler, ocp.options.MultiprocessingOptions]]:
-    """A handler and options with which orbax waits for no other host. It leaves failures for us to report."""
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    with _ONE_AT_A_TIME, contextlib.ExitStack() as undo:
-        logger = logging.getLogger("absl")
-        undo.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
-        yield ocp.StandardCheckpointHandler(multiprocessing_options=alone), alone
-
-
-def _check_room(folder: Path, size: int) -> None:
-    """Meets a full disk or quota with one clean error. orbax would print a traceback for each array."""
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.write(bytes(size))
-
-
-def _reason(error: Exception) -> str:
-    first_line, _, _ = str(error).partition("\n")
-    return f"{type(error).__name__}: {first_line[:160]}"
+def _scratch() -> Iterator[Path]:
+    """orbax reads `[`, `*` and `?` in a path as a pattern, and then saves checkpoints that it cannot open."""
+    usual = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(
+        prefix="mitjax-", dir=usual if glob.escape(usual) == usual else "/tmp"
+    ) as name:
+        yield Path(name)

@@ -1,14 +1,15 @@
 """The training loop: steps, validation after each epoch, checkpoints, and stopping well."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import jax
 import numpy as np
@@ -20,12 +21,11 @@ from mitjax.calibration.summary import NUM_BINS
 from mitjax.errors import Interrupted, RunError, is_disk_full
 from mitjax.training import hosts
 from mitjax.training.calls import Leaves, Report, Votes
+from mitjax.training.checkpoint_format import Progress
 from mitjax.training.checkpoints import Checkpoints
 from mitjax.training.evaluation import Batch, Images, Predictor, batches_of, evaluate, logits_of_batches
-from mitjax.training.progress import Progress
-from mitjax.training.signals import StopRequest
+from mitjax.training.process import Hooks, StopRequest
 from mitjax.training.trainer import Trainer
-from mitjax.training.writing import Writer
 
 # The host reads a single step's loss this many steps late, so the devices always have work queued.
 _STEPS_IN_FLIGHT = 2
@@ -33,20 +33,38 @@ _SECONDS_BETWEEN_CHECKPOINTS = 120
 _LOGGED_METRICS = ("accuracy", "nll", "ece")
 
 
-class Hooks(NamedTuple):
-    """What the program that owns the process adds to the loop.
+class _Writer:
+    """Writes checkpoints and logs in a thread, in order. After one job has failed, it skips the others."""
 
-    Attributes:
-        stop_signals: The signals on which the loop saves and raises `Interrupted`.
-        on_epoch: Gets each epoch's line of the log.
-        tune_memory: A context that is entered after the first step. What it yields is called after each.
-    """
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "writer")
+        self._newest: dict[str, concurrent.futures.Future[None]] = {}
+        self.failure: Exception | None = None
 
-    stop_signals: Sequence[int] = ()
-    on_epoch: Callable[[dict[str, Any]], object] | None = None
-    tune_memory: Callable[[], contextlib.AbstractContextManager[Callable[[], None]]] = lambda: (
-        contextlib.nullcontext(lambda: None)
-    )
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
+    def start(self, kind: str, job: Callable[[], None]) -> None:
+        """The job replaces one of its kind that has not begun, so a slow disk builds up no queue."""
+        if kind in self._newest:
+            self._newest[kind].cancel()
+        self._newest[kind] = self._thread.submit(self._run, job)
+
+    def wait(self) -> None:
+        """Returns once everything is written, or raises the first failure."""
+        concurrent.futures.wait(self._newest.values())
+        if self.failure:
+            raise self.failure
+
+    def _run(self, job: Callable[[], None]) -> None:
+        try:
+            if not self.failure:
+                job()
+        except Exception as error:  # Raised again by `wait`.
+            self.failure = error
 
 
 class Loop:
@@ -63,7 +81,7 @@ class Loop:
     ) -> None:
         self._trainer, self._devices, self._config = trainer, trainer.devices, trainer.config
         self._checkpoints, self._write_logs, self._hooks = checkpoints, write_logs, hooks
-        self._writer, self._learning_rate = Writer(), jax.jit(trainer.schedule)
+        self._writer, self._learning_rate = _Writer(), jax.jit(trainer.schedule)
         self._in_flight: collections.deque[tuple[range, Report]] = collections.deque()
         self._validation_batches: list[Batch] = []
         self._agreed = Votes()

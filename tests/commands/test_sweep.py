@@ -50,7 +50,7 @@ def states(found):
 
 
 def expand(spec="configs/digits.py", backbones=None, methods=None, vary=(), seeds=None):
-    return cells.expand(spec, {}, cells.parse_axes(backbones, methods, vary, seeds), "grid")
+    return cells.Grid(spec, {}, cells.parse_axes(backbones, methods, vary, seeds), "grid").cells()
 
 
 def test_a_failure_stops_nothing_and_a_second_call_touches_no_finished_run(tmp_path, capsys):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -76,7 +77,7 @@ def test_the_notice_fits_the_time_limit(world, job, limit, notice):
 def test_a_job_that_ends_early_gets_no_notice(world, job, end):
     world.plan("train")
     script = world.start(job, END_TIME=end)
-    wait_until(lambda: world.calls("scontrol"))
+    wait_until(lambda: ["show", "job", "77"] in world.calls("scontrol"))
     world.let_hosts_finish()
     assert finish(script).returncode == 0
     assert not world.calls("scancel")
@@ -88,6 +89,21 @@ def test_a_job_that_named_no_gpu_queues_for_one_unless_it_wants_the_cpu(world, j
     assert not world.calls("srun")
     assert world.run(job, SLURM_GPUS_ON_NODE="", JAX_PLATFORMS="cpu").returncode == 0
     assert world.calls("srun")
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"SLURM_VERSION": "23.11.0"}, ["--gres-flags=allow-task-sharing"]),
+        ({"SLURM_GRES_FLAGS": "enforce-binding"}, ["--gres-flags=enforce-binding,allow-task-sharing"]),
+        ({"SLURM_VERSION": "23.02.7", "SLURM_GPUS_PER_TASK": "1"}, ["--gpu-bind=none"]),
+        ({"SLURM_VERSION": "22.05.8"}, []),
+        ({"SLURM_NTASKS": "1"}, []),
+    ],
+)
+def test_tasks_can_reach_each_others_gpus(world, job, environment, expected):
+    assert world.run(job, **environment).returncode == 0
+    assert [flag for flag in world.calls("srun")[0] if flag.startswith("--g")] == expected
 
 
 def test_a_lone_task_may_take_several_gpus(world, job):
@@ -130,7 +146,22 @@ def test_an_array_with_gaps_or_many_tasks_is_refused(world, job, wrong):
     assert not world.calls("srun")
 
 
+@pytest.mark.parametrize(
+    ("array", "flags", "platforms"),
+    [({}, [], ""), (ARRAY, ["--seeds=0,1,2,3"], "cuda"), (ARRAY, ["--seeds=0,1,2,3", "--parallel=2"], "")],
+)
+def test_a_job_that_finds_none_of_its_gpus_stops(world, job, array, flags, platforms):
+    (world.folder / "bin/python").write_text('#!/bin/sh\nexec "$REAL_PYTHON" "$@"\n')
+    world.environment |= array | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    result = world.run(job, "--config=configs/digits.py", "--workdir=run", *flags, JAX_PLATFORMS=platforms)
+    assert result.returncode == 2
+    assert "error: This job is meant for GPUs" in result.stderr
+    assert REQUEUE not in world.calls("scontrol")
+    assert not (world.folder / "run").exists()
+
+
 def test_a_host_of_a_pod_sweeps_its_share(world):
     assert world.run(LAUNCH / "pod_sweep.sh", "--seeds=0").returncode == 2
     assert world.run(LAUNCH / "pod_sweep.sh", "1/4", *AWKWARD_WORDS).returncode == 0
     assert world.calls("python") == [["-m", "mitjax", "sweep", "--share=1/4", *AWKWARD_WORDS]]
+    assert (world.folder / "setting-0").read_text().endswith(" tpu,cpu\n")

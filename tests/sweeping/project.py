@@ -11,6 +11,10 @@ import psutil
 from tests.training import runs
 
 CONFIG = """
+import ctypes
+import os
+import signal
+
 import mitjax
 
 
@@ -29,7 +33,19 @@ def ruinous(setting):
     return mitjax.Method(mitjax.random_partners, loss)
 
 
+def stuck(setting):
+    def loss(stages, pairs, _):
+        if "STUCK" in os.environ:  # Like a long compilation that holds the GIL and hears no signal.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            open(os.environ["STUCK"], "w").close()
+            ctypes.PyDLL(None).sleep(3600)
+        return mitjax.cross_entropy(mitjax.forward(stages, pairs.a), pairs.ya)
+
+    return mitjax.Method(mitjax.random_partners, loss)
+
+
 mitjax.register_preset("mine", plain)
+mitjax.register_preset("stuck", stuck)
 mitjax.register_preset("ruinous", ruinous)
 
 

@@ -1,11 +1,12 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
 from mitjax.commands import sweep
-from tests.sweeping.project import Project, has_ended, wait_until, workers_of
+from tests.sweeping.project import Project, has_ended, kill_tree, wait_until, workers_of
 from tests.training import runs
 
 
@@ -51,6 +52,20 @@ def test_a_signal_saves_and_stops_every_run(tmp_path, number):
         assert project.finish(process) == (0, ["finished"] * 3)
     assert project.log().count("Resuming from step") == 2
     project.assert_as_plain([0, 1, 2])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux kills a process with its parent")
+def test_a_busy_worker_dies_with_its_sweep_and_leaves_the_run_to_a_restart(tmp_path):
+    project, stuck = Project(tmp_path, epochs=1), tmp_path / "stuck"
+    with project.sweep("--methods=stuck", "--parallel=2", prefix=["env", f"STUCK={stuck}"]) as process:
+        wait_until(lambda: stuck.exists() or process.poll() is not None)
+        (worker,) = workers_of(process)
+        process.kill()
+        try:
+            wait_until(lambda: has_ended(worker))
+        finally:
+            kill_tree(worker)
+    assert sweep.main([*project.flags(), "--methods=stuck"]) == 0
 
 
 @pytest.mark.slow

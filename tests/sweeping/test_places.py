@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from mitjax.errors import RunError, UserError
 from mitjax.sweeps import places
-from mitjax.sweeps.ray_request import choose_request
 
 
 def divided(platform, chips, count, **variables):
@@ -76,6 +75,11 @@ def test_a_platform_that_cannot_start_is_named(monkeypatch):
         places.divide_machine(2)
 
 
+def test_a_run_that_ray_gave_a_gpu_insists_on_it(monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    assert places.Portion("GPU", 1).place(["3"]).variables["JAX_PLATFORMS"] == "cuda,cpu"
+
+
 @pytest.mark.parametrize(
     ("nodes", "per_node", "expected"),
     [
@@ -87,4 +91,4 @@ def test_a_platform_that_cannot_start_is_named(monkeypatch):
     ],
 )
 def test_what_a_ray_task_asks_for(nodes, per_node, expected):
-    assert choose_request(nodes, per_node) == expected
+    assert places.divide_cluster(nodes, per_node) == expected

@@ -206,6 +206,17 @@ def test_a_run_waits_for_the_process_that_still_holds_its_folder(tmp_path, clust
     project.assert_as_plain([0])
 
 
+def test_a_run_that_is_out_of_memory_fails_in_the_end(tmp_path, cluster):
+    project, driver = Project(tmp_path), list(cluster.prefix)
+    project.hold.touch()
+    cluster.prefix += ["RAY_memory_usage_threshold=0.001"]
+    cluster.add_node("--num-cpus=1")
+    with project.sweep(f"--ray={ADDRESS}", prefix=driver) as process:
+        summary = process.communicate(timeout=600)[0]
+    assert process.returncode == 1, project.log()
+    assert "ran out of memory" in summary
+
+
 def test_a_node_that_cannot_see_the_folder_is_refused(tmp_path, cluster):
     project = Project(tmp_path)
     (tmp_path / "grid").mkdir()

@@ -17,7 +17,7 @@ from mitjax.errors import PassingFault, RunError, UserError
 from mitjax.exit_status import exit_status
 from mitjax.runs import locking
 from mitjax.runs.folder import RunFolder
-from mitjax.training import checkpoint_stores
+from mitjax.training.checkpoints import Bucket as CheckpointBucket
 from mitjax.training.checkpoints import Checkpoints
 from tests.training import runs
 from tests.training.bucket import Bucket
@@ -114,7 +114,7 @@ def test_a_run_that_was_cut_off_leaves_its_successor_alone(lock, bucket, fail, m
         with pytest.raises(RunError, match="Another run took over"):
             folder.write("metrics.jsonl", b"late")
         with pytest.raises(RunError, match="Another run took over"):
-            checkpoint_stores.Bucket("gs://bucket/lost/checkpoints").remove("5")
+            CheckpointBucket("gs://bucket/lost/checkpoints").remove("5")
     assert bucket.objects.pop("lost/.lock", None) == lock
     assert bucket.objects == {"lost/checkpoints/5/progress.json": b"theirs"}
 
@@ -208,7 +208,7 @@ def test_a_removal_that_is_cut_short_leaves_no_checkpoint(bucket, fail, monkeypa
     bucket.objects |= {f"old/5/{name}": b"{}" for name in ("_METADATA", "progress.json", "state/a")}
     fail(lambda method, _: method == "DELETE" and "old/5/progress.json" not in bucket.objects and 503)
     with pytest.raises(PassingFault):
-        checkpoint_stores.Bucket("gs://bucket/old").remove("5")
+        CheckpointBucket("gs://bucket/old").remove("5")
     assert "old/5/_METADATA" in bucket.objects
     assert Checkpoints("gs://bucket/old").steps() == []
 

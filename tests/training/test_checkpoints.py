@@ -14,9 +14,9 @@ from ml_collections import ConfigDict
 
 from mitjax import buckets
 from mitjax.errors import RunError, UserError
-from mitjax.training import checkpoints, optimizers, step
+from mitjax.training import checkpoint_format, optimizers, step
+from mitjax.training.checkpoint_format import Progress
 from mitjax.training.checkpoints import Checkpoints
-from mitjax.training.progress import Progress
 from tests.training import runs
 
 TRANSFORMATIONS = {
@@ -83,14 +83,14 @@ def test_any_path_works(name, tmp_path, monkeypatch):
 
 def test_a_save_that_does_not_read_back_does_not_count(tmp_path, monkeypatch):
     save(tmp_path, 1)
-    write = checkpoints._write_arrays
+    write = checkpoint_format._write_arrays
 
     def lose_the_manifest(root, number, arrays):
         write(root, number, arrays)
         (root / str(number) / "state" / "manifest.ocdbt").unlink()
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "_write_arrays", lose_the_manifest)
+        patch.setattr(checkpoint_format, "_write_arrays", lose_the_manifest)
         for number in (2, 3):
             with pytest.raises(OSError, match="did not read back"):
                 save(tmp_path, number)

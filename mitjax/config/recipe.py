@@ -58,24 +58,15 @@ class Recipe(NamedTuple):
         return self.sgd_rate * min(batch_size, 128) / 128 if optimizer in _KINDS_OF_SGD else self.adamw_rate
 
 
-FROM_SCRATCH = Recipe("training from scratch", 1000, (15, 30), 1e-3, 0.1, "sgd", "step")
-FINE_TUNING = Recipe("fine-tuning", 300, (5, 20), 3e-4, 0.1, "sgd", "step")
-FROZEN = Recipe("training a head on a frozen network", 300, (3, 20), 1e-2, 0.1)
-TRANSFORMER_FROM_SCRATCH = Recipe(
-    "training a transformer from scratch", 1000, (15, 30), 1e-3, 0.1, warmup=0.1
-)
-FROZEN_TRANSFORMER = Recipe("training a head on a frozen transformer", 100, (3, 10), 1e-3, 0.02)
-TRANSFORMER_FINE_TUNING = Recipe(
-    "fine-tuning a transformer", 100, (3, 10), 1e-5, 1e-3, warmup=0.1, head=FROZEN_TRANSFORMER
-)
+class Recipes(NamedTuple):
+    """A family of networks has one for each way to start. The defaults suit convolutional networks."""
 
+    from_scratch: Recipe = Recipe("training from scratch", 1000, (15, 30), 1e-3, 0.1, "sgd", "step")
+    fine_tuning: Recipe = Recipe("fine-tuning", 300, (5, 20), 3e-4, 0.1, "sgd", "step")
+    frozen: Recipe = Recipe("training a head on a frozen network", 300, (3, 20), 1e-2, 0.1)
 
-def choose_recipe(*, is_transformer: bool, is_pretrained: bool, is_frozen: bool) -> Recipe:
-    if is_frozen:
-        return FROZEN_TRANSFORMER if is_transformer else FROZEN
-    if is_pretrained:
-        return TRANSFORMER_FINE_TUNING if is_transformer else FINE_TUNING
-    return TRANSFORMER_FROM_SCRATCH if is_transformer else FROM_SCRATCH
+    def choose(self, model: ConfigDict) -> Recipe:
+        return self.frozen if model.freeze else self.fine_tuning if model.pretrained else self.from_scratch
 
 
 def choose_batch_size(num_images: int) -> int:

@@ -1,32 +1,9 @@
-"""The shapes of the paper's six ResNets, and of the vision transformers."""
+"""The shape of a vision transformer."""
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 from mitjax.errors import UserError
-
-
-class Architecture(NamedTuple):
-    bottleneck: bool
-    depths: tuple[int, int, int, int]
-
-    def num_weights(self, width: int, **_: object) -> int:
-        """Within a tenth: a block of either kind holds about 17 weights for each pair of its channels."""
-        return sum(17 * depth * (width * 2**group) ** 2 for group, depth in enumerate(self.depths))
-
-
-ARCHITECTURES = {
-    "resnet18": Architecture(False, (2, 2, 2, 2)),
-    "resnet34": Architecture(False, (3, 4, 6, 3)),
-    "resnet50": Architecture(True, (3, 4, 6, 3)),
-    "resnet101": Architecture(True, (3, 4, 23, 3)),
-    # The authors' network of this name, which is not He et al.'s CIFAR ResNet-110.
-    "resnet110": Architecture(True, (3, 4, 26, 3)),
-    "resnet152": Architecture(True, (3, 8, 36, 3)),
-}
-
-TRANSFORMERS = ("vit", "dinov2")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,3 +67,9 @@ class Transformer:
     def _is_possible(self) -> bool:
         least = min(self.depth, self.heads, self.patch, self.grid)
         return least > 0 and self.mlp >= 0 and self.gated in (0, 1) and 0 < self.epsilon < math.inf
+
+
+# Moved to `mitjax.models.resnet`.
+ARCHITECTURES = {"resnet18": (False, (2, 2, 2, 2)), "resnet34": (False, (3, 4, 6, 3))}
+ARCHITECTURES |= {f"resnet{n}": (True, (3, 4, third, 3)) for n, third in ((50, 6), (101, 23), (110, 26))}
+ARCHITECTURES["resnet152"] = (True, (3, 8, 36, 3))

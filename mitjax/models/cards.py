@@ -1,155 +1,191 @@
-"""What the `config.json` of timm or Transformers says about the weights beside it."""
+"""Cards: the `config.json` with which timm, Transformers and our exports describe the weights beside it.
 
-import json
+What one says about a single kind of network is in that family's file.
+"""
+
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from mitjax.errors import UserError
 from mitjax.models import hub
-from mitjax.models.architectures import ARCHITECTURES, Transformer
 
-Card = Mapping[str, Any]
+Settings = Mapping[str, Any]
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
-REMEDY = (
-    f"Give a ViT, a DINOv2 or a ResNet saved by Transformers, or one of {', '.join(ARCHITECTURES)} "
-    "named as in timm and torchvision."
-)
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_PLAIN_RESNET = re.compile(rf"(?:(?:gluon|ssl|swsl|tv)_)?({'|'.join(ARCHITECTURES)})(?:_v1b)?")
+IMAGENET: Normalisation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALVES: Normalisation = (0.5,) * 3, (0.5,) * 3
+_CLIP: Normalisation = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
-# Settings that change the computation, and the only value of each that our networks follow.
-_FOLLOWED: dict[str, dict[str, Any]] = {
-    "resnet": {"hidden_act": "relu", "downsample_in_first_stage": False, "downsample_in_bottleneck": False},
-    "vit": {"hidden_act": "gelu"},
-    "dinov2": {"hidden_act": "gelu"},
+# Transformers' processors that only resize, crop and normalise, each with its defaults.
+_PROCESSORS = dict.fromkeys(("ViT", "DeiT", "Beit", "ConvNext"), HALVES) | {"Bit": _CLIP, "CLIP": _CLIP}
+# Those that are read below, and those about sizes: a run resizes images in its own way.
+_HARMLESS_IN_PREPROCESSORS = """
+    image_processor_type feature_extractor_type processor_class do_normalize image_mean image_std
+    rescale_factor do_resize size resample default_to_square use_square_size do_center_crop crop_size crop_pct
+    do_convert_rgb data_format input_data_format return_tensors device disable_grouping do_reduce_labels
+    reduce_labels
+"""
+# Labels, bookkeeping, what only training reads, and what older versions wrote for text into every card.
+_HARMLESS_IN_TRANSFORMERS = """
+    model_type architectures transformers_version name_or_path dtype torch_dtype id2label label2id num_labels
+    problem_type finetuning_task task_specific_params mitjax initializer_range gradient_checkpointing
+    hidden_dropout_prob attention_probs_dropout_prob drop_path_rate attn_implementation
+    chunk_size_feed_forward output_attentions output_hidden_states return_dict out_features out_indices
+    stage_names torchscript use_bfloat16 tf_legacy_loss use_cache tie_word_embeddings tie_encoder_decoder
+    bos_token_id eos_token_id pad_token_id max_length min_length do_sample early_stopping num_beams
+    num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
+    no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores
+    return_dict_in_generate remove_invalid_values
+"""
+_FOLLOWED_IN_TRANSFORMERS: dict[str, Sequence[Any]] = {
+    "num_channels": [3],
+    "pruned_heads": [{}],
+    **{key: [False] for key in ("is_decoder", "is_encoder_decoder", "add_cross_attention")},
 }
 
 
-def read_card(source: str, file: str = hub.CARD) -> Card:
-    """Empty if there is none that can be read. Weights in timm's layout need none."""
-    path = hub.find_beside(source, file)
-    try:
-        card = json.loads(path.read_bytes()) if path else {}
-    except (OSError, ValueError):
-        return {}
-    return card if isinstance(card, dict) else {}
+class Unfollowed(ValueError):
+    """A setting that would make the weights compute something else in our network."""
 
 
-def is_from_transformers(card: Card) -> bool:
-    return "model_type" in card and "architecture" not in card
+class Card(NamedTuple):
+    """`settings` is empty if the weights have no card."""
 
+    files: hub.Files
+    settings: Settings
 
-def is_quicknet(card: Card) -> bool:
-    """Such a card comes from `mitjax export`, since no other library has this network."""
-    return card.get("architecture") == "quicknet"
+    @classmethod
+    def read(cls, source: str) -> "Card":
+        files = hub.files_of(source)
+        return cls(files, files.read_json(hub.CARD))
 
+    @property
+    def architecture(self) -> str | None:
+        """The network's name, in a card of timm's kind."""
+        return str(self.settings["architecture"]) if "architecture" in self.settings else None
 
-def network_of(source: str, card: Card) -> dict[str, Any]:
-    """The keys below `model` that the card implies, if it names an architecture. Refuses one that we lack."""
-    if is_from_transformers(card):
-        return _from_transformers(source, card)
-    if "architecture" not in card:
-        return {}
-    if is_quicknet(card):
-        return _quicknet(source, card)
-    if not (plain := _PLAIN_RESNET.fullmatch(str(card["architecture"]))):
-        raise UserError(f"{source} is timm's {card['architecture']}, which mitjax cannot read.\n{REMEDY}")
-    return {"name": plain[1], "width": 64, "stem": "imagenet"}
+    @property
+    def model_type(self) -> str | None:
+        """The network's name, in a card from Transformers."""
+        is_theirs = "model_type" in self.settings and not self.architecture
+        return str(self.settings["model_type"]) if is_theirs else None
 
+    @property
+    def exported_file(self) -> str | None:
+        """The name under which `mitjax export` wrote the weights."""
+        ours = self.settings.get("mitjax")
+        return ours["weights"] if isinstance(ours, dict) and hub.is_file_name(ours.get("weights")) else None
 
-def normalisation(source: str, card: Card) -> Normalisation:
-    """The mean and deviation that the weights' makers give, or else the usual ones for their kind."""
-    if not is_from_transformers(card):
+    def check_transformers(self, followed: Mapping[str, Sequence[Any]], harmless: str) -> None:
+        """`check`, for a card from Transformers. The arguments add one family's settings to those of all."""
+        check(self.settings, {**_FOLLOWED_IN_TRANSFORMERS, **followed}, _HARMLESS_IN_TRANSFORMERS + harmless)
+        for name in self.settings.get("architectures") or ():
+            # Another class may read the same tensors in another way.
+            if not re.fullmatch(rf"{self.model_type}(model|forimageclassification|backbone)", name.lower()):
+                raise Unfollowed(f"architectures is {name!r}")
+
+    def normalisation(self, usual: Normalisation = IMAGENET) -> Normalisation:
+        """The mean and deviation that the weights' makers give, or else the `usual` ones."""
         try:
-            return _numbers(card["pretrained_cfg"]["mean"]), _numbers(card["pretrained_cfg"]["std"])
-        except (ValueError, KeyError, TypeError):
-            return _IMAGENET
-    mean, std = ((0.5,) * 3, (0.5,) * 3) if card["model_type"] == "vit" else _IMAGENET
-    given = read_card(source, hub.PREPROCESSOR)
-    if given.get("do_normalize") is False:
-        return (0.0,) * 3, (1.0,) * 3
-    try:
-        return _numbers(given.get("image_mean") or mean), _numbers(given.get("image_std") or std)
-    except (ValueError, TypeError) as error:
-        raise UserError(
-            f"The {hub.PREPROCESSOR} of {source} gives no usable image_mean and image_std. Correct them."
-        ) from error
+            given, usual = self._of_transformers(usual) if self.model_type else (self._of_timm(), usual)
+            mean, std = (
+                np.broadcast_to(np.asarray(default if value is None else value, float), 3)
+                for value, default in zip(given, usual, strict=True)
+            )
+            if not np.all((mean >= 0) & (mean <= 1) & (std > 0) & np.isfinite(std)):
+                raise ValueError(f"the mean is {given[0]} and the deviation is {given[1]}")
+        except UserError:
+            raise
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UserError(
+                f"mitjax cannot follow the {hub.PREPROCESSOR if self.model_type else hub.CARD} of "
+                f"{self.files.source}: {error}.\nIt takes RGB pixels from 0 to 1, subtracts a mean and "
+                "divides by a deviation. Give weights that expect that, or correct the file in a local copy."
+            ) from error
+        return tuple(mean.tolist()), tuple(std.tolist())
+
+    def _of_timm(self) -> tuple[Any, Any]:
+        # Its early cards are flat. Of the fixed set of keys here, only these three bear on the weights.
+        given = self.settings.get("pretrained_cfg", self.settings if self.architecture else {})
+        for key in ("label_offset", "custom_load", "hf_hub_filename"):
+            if given.get(key):
+                raise Unfollowed(f"{key} is {given[key]!r}")
+        return given.get("mean"), given.get("std")
+
+    def _of_transformers(self, usual: Normalisation) -> tuple[tuple[Any, Any], Normalisation]:
+        given = self.files.read_json(hub.PREPROCESSOR)
+        check(given, {"do_rescale": [True]}, _HARMLESS_IN_PREPROCESSORS)
+        if (factor := given.get("rescale_factor")) is not None and abs(255 * factor - 1) > 1e-4:
+            raise Unfollowed(f"rescale_factor is {factor}, and not 1/255")
+        if kind := given.get("image_processor_type") or given.get("feature_extractor_type"):
+            maker = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", kind)
+            if maker not in _PROCESSORS:
+                raise Unfollowed(f"its processor is {kind}")
+            usual = _PROCESSORS[maker]
+        is_normalised = given.get("do_normalize") in (None, True)
+        return (given.get("image_mean"), given.get("image_std")) if is_normalised else (0, 1), usual
 
 
-def card_of_transformer(kind: str, width: int, shape: Transformer) -> dict[str, Any]:
-    """The nearest that Transformers can build. Its ViT has no gate, and its DINOv2 a whole `mlp_ratio`."""
-    hidden, gated = shape.hidden(width), bool(shape.gated)
-    ratio = max(1, round(hidden / width * (1.5 if gated else 1)))
-    return {
-        "model_type": kind,
-        "hidden_size": width,
-        "num_hidden_layers": shape.depth,
-        "num_attention_heads": shape.heads,
-        "patch_size": shape.patch,
-        "image_size": shape.grid * shape.patch,
-        "layer_norm_eps": shape.epsilon,
-        **_FOLLOWED[kind],
-        **({"intermediate_size": hidden} if kind == "vit" else {"mlp_ratio": ratio, "use_swiglu_ffn": gated}),
-    }
+def check(settings: Settings, followed: Mapping[str, Sequence[Any]], harmless: str) -> None:
+    """Refuses every setting that is not known to be safe.
+
+    `followed` has the values that our network follows. `harmless` names, between spaces, the settings that
+    may have any value: they do not bear on the logits, or the caller reads them.
+    """
+    for key, value in settings.items():
+        if value is None or key.startswith("_") or key in harmless.split():
+            continue
+        if key not in followed:
+            raise Unfollowed(f"{key} is {value!r}, and mitjax does not know that setting")
+        if value not in followed[key]:
+            raise Unfollowed(f"{key} is {value!r}, and not {followed[key][0]!r}")
 
 
-def _numbers(given: Any) -> tuple[float, ...]:
-    return tuple(np.broadcast_to(np.asarray(given, float), 3).tolist())
+class Classifier(NamedTuple):
+    """What an exported card says about a run's images and classes. `centre_crop` is a share of the side."""
 
+    class_names: Sequence[str]
+    image_size: int
+    centre_crop: float | None
+    mean: Sequence[float]
+    std: Sequence[float]
 
-def _from_transformers(source: str, card: Card) -> dict[str, Any]:
-    if (kind := str(card["model_type"])) not in _FOLLOWED:
-        raise UserError(f"{source} is of the architecture {kind!r}, which mitjax cannot read.\n{REMEDY}")
-    try:
-        for key, followed in (_FOLLOWED[kind] | {"num_channels": 3}).items():
-            if card.get(key, followed) != followed:
-                raise ValueError(f"{key} is {card[key]!r}, and not {followed!r}")
-        return _resnet(card) if kind == "resnet" else _transformer(kind, card)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(
-            f"mitjax cannot build the {kind} of {source}: in its {hub.CARD}, {fault}.\n{REMEDY}"
-        ) from error
+    def timm_card(self, architecture: str, **pretrained_cfg: str) -> dict[str, Any]:
+        return {
+            "architecture": architecture,
+            "num_classes": len(self.class_names),
+            "label_names": list(self.class_names),
+            "pretrained_cfg": {
+                "input_size": [3, self.image_size, self.image_size],
+                "interpolation": "bilinear" if self.centre_crop else "bicubic",
+                "crop_pct": self.centre_crop or 1.0,
+                "crop_mode": "center" if self.centre_crop else "squash",
+                "mean": list(self.mean),
+                "std": list(self.std),
+                "num_classes": len(self.class_names),
+                **pretrained_cfg,
+            },
+        }
 
+    def transformers_card(self, python_class: str) -> dict[str, Any]:
+        return {
+            "architectures": [python_class],
+            "id2label": dict(enumerate(self.class_names)),
+            "label2id": {name: number for number, name in enumerate(self.class_names)},
+        }
 
-def _quicknet(source: str, card: Card) -> dict[str, Any]:
-    try:
-        return {"name": "quicknet", "width": max(int(card["mitjax"]["model"]["width"]), 1)}
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"The {hub.CARD} of {source} gives no width. Export the run again.") from error
-
-
-def _resnet(card: Card) -> dict[str, Any]:
-    bottleneck, width = card["layer_type"] == "bottleneck", int(card["embedding_size"])
-    names = {architecture: name for name, architecture in ARCHITECTURES.items()}
-    if (architecture := (bottleneck, tuple(card["depths"]))) not in names:
-        raise ValueError(f"depths is {card['depths']}, of {card['layer_type']} blocks")
-    if card["hidden_sizes"] != (usual := [width * 2**group * (4 if bottleneck else 1) for group in range(4)]):
-        raise ValueError(f"hidden_sizes is {card['hidden_sizes']}, and not {usual}")
-    return {"name": names[architecture], "width": width, "stem": "imagenet"}
-
-
-def _transformer(kind: str, card: Card) -> dict[str, Any]:
-    width, gated = int(card["hidden_size"]), kind == "dinov2" and bool(card.get("use_swiglu_ffn"))
-    mlp = int(card["intermediate_size"] if kind == "vit" else width * card["mlp_ratio"])
-    shape = Transformer(
-        depth=int(card["num_hidden_layers"]),
-        heads=int(card["num_attention_heads"]),
-        patch=_side(card, "patch_size"),
-        grid=_side(card, "image_size") // _side(card, "patch_size"),
-        # A gate has two thirds of the width, in whole eights.
-        mlp=-(-int(mlp * 2 / 3) // 8) * 8 if gated else mlp,
-        gated=int(gated),
-        epsilon=float(card["layer_norm_eps"]),
-    )
-    return {"name": kind, "width": width, "transformer": str(shape)}
-
-
-def _side(card: Card, key: str) -> int:
-    if len(sides := np.unique(card[key])) != 1:
-        raise ValueError(f"{key} is {card[key]}, which is no square")
-    return int(sides[0])
+    def transformers_preprocessor(self) -> dict[str, Any]:
+        square, share = {"height": self.image_size, "width": self.image_size}, self.centre_crop
+        return {
+            "image_processor_type": "BitImageProcessor",
+            "size": {"shortest_edge": round(self.image_size / share)} if share else square,
+            "resample": int(Image.Resampling.BILINEAR if share else Image.Resampling.BICUBIC),
+            "do_center_crop": bool(share),
+            "crop_size": square,
+            "image_mean": list(self.mean),
+            "image_std": list(self.std),
+        }

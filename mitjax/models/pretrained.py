@@ -1,13 +1,10 @@
-"""Pretrained weights, from safetensors files in the layout of timm, torchvision or Transformers."""
+"""Pretrained weights, from safetensors files. Their family tells which network they hold."""
 
-import dataclasses
-import functools
+import filecmp
 import hashlib
-import itertools
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,126 +12,149 @@ import safetensors
 from flax import nnx
 
 from mitjax.errors import UserError
-from mitjax.models import cards, hub, torch_layout, transformers_layout
-from mitjax.models.architectures import ARCHITECTURES, Transformer
-from mitjax.models.cards import REMEDY
+from mitjax.models import hub, torch_layout
+from mitjax.models.cards import Card, Unfollowed
+from mitjax.models.catalogue import NETWORKS
+from mitjax.models.family import Contents, Family, Keys
+from mitjax.models.torch_layout import Tensors
 
-Tensors = Mapping[str, np.ndarray]
-
-_STEM, _HEAD = "conv1.weight", "fc."
+_HEAD = "fc."
 
 
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """A file's tensors, as float32 under its own names, and the normalisation that they expect.
-
-    Attributes:
-        network: The keys below `model` that the file implies. `load_into` tells whether they fit exactly.
-        file_name: From a name in `torch_layout` to the file's.
-    """
+class Pretrained(NamedTuple):
+    """A file's contents, as float32, and the normalisation that they expect."""
 
     source: str
-    tensors: Tensors
-    network: Mapping[str, Any]
+    contents: Contents
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    file_name: Callable[[str], str] = str
 
     def num_classes(self) -> int:
         """0 without a head."""
-        return np.size(self.tensors.get(self.file_name(f"{_HEAD}bias"), ()))
+        return np.size(self.contents.tensors.get(self.contents.file_name(f"{_HEAD}bias"), ()))
 
     def fingerprint(self) -> str:
         """A hash of the tensors that a run starts from. The head is left out, since a run gets a new one."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self._used(self.tensors, with_head=False).items()):
+        for name, tensor in sorted(self._used(self.contents.tensors, with_head=False).items()):
             digest.update(name.encode() + tensor.tobytes())
         return digest.hexdigest()[:32]
 
-    def load_into(self, model: nnx.Module, *, with_head: bool = False, remedy: str = REMEDY) -> None:
+    def load_into(self, model: nnx.Module, *, with_head: bool = False, remedy: str | None = None) -> None:
+        _, tensors, file_name = self.contents
         variables = torch_layout.variables_by_torch_name(model)
-        ours = self._used({self.file_name(name): name for name in variables}, with_head)
+        ours = self._used({file_name(name): name for name in variables}, with_head)
         shapes = {theirs: torch_layout.torch_shape(variables[name]) for theirs, name in ours.items()}
-        if fault := _fault(self._used(self.tensors, with_head), shapes):
-            raise UserError(f"{self.source} does not fit the network: {fault}.\n{remedy}")
-        torch_layout.assign(model, {name: self.tensors[theirs] for theirs, name in ours.items()})
+        if fault := _fault(self._used(tensors, with_head), shapes):
+            raise UserError(f"{self.source} does not fit the network: {fault}.\n{remedy or _remedy()}")
+        torch_layout.assign(model, {name: tensors[theirs] for theirs, name in ours.items()})
 
     def _used(self, by_name: Mapping[str, Any], with_head: bool) -> dict[str, Any]:
-        head = self.file_name(_HEAD)
+        head = self.contents.file_name(_HEAD)
         return {name: each for name, each in by_name.items() if with_head or not name.startswith(head)}
 
 
-def read_weights(source: str) -> Weights:
-    card = cards.read_card(source)
-    if not hub.is_local(source):
-        cards.network_of(source, card)  # An architecture that we lack is refused before the long download.
-    tensors = _read_tensors(hub.find_weights(source))
-    # Wrappers such as DataParallel put their own name before every tensor's.
-    prefix = min((name.removesuffix(_STEM) for name in tensors if name.endswith(_STEM)), key=len, default="")
-    if all(name.startswith(prefix) for name in tensors) and np.ndim(tensors.get(prefix + _STEM, 0)) == 4:
-        return _from_timm(source, {name.removeprefix(prefix): each for name, each in tensors.items()}, card)
-    network = cards.network_of(source, card)
-    if cards.is_quicknet(card):
-        return Weights(source, tensors, network, *cards.normalisation(source, card))
-    if not cards.is_from_transformers(card):
-        raise UserError(
-            f"{source} lacks the tensor {_STEM}, a ResNet's first convolution, and has no readable "
-            f"{hub.CARD} from Transformers beside it. Its tensors begin with {list(tensors)[:3]}.\n{REMEDY}"
-        )
-    return _from_transformers(source, tensors, network, card)
-
-
-def _from_timm(source: str, tensors: Tensors, card: cards.Card) -> Weights:
-    # These have a plain ResNet's tensors, and another computation.
-    if re.search(r"resnet(blur|aa)", str(card.get("architecture"))):
-        raise UserError(f"{source} is a {card['architecture']}, which pools in another way.\n{REMEDY}")
-    # A card from Transformers describes some other file of this folder.
-    normalisation = cards.normalisation(source, {} if cards.is_from_transformers(card) else card)
-    return Weights(source, tensors, _nearest_resnet(tensors), *normalisation)
-
-
-def _nearest_resnet(tensors: Tensors) -> dict[str, Any]:
-    width, _, _, kernel = tensors[_STEM].shape
-    blocks = {match[0] for name in tensors if (match := re.match(r"layer\d\.\d+\.", name))}
-    depths = [sum(block.startswith(f"layer{group}.") for block in blocks) for group in range(1, 5)]
-    bottleneck = any(".conv3." in name for name in tensors)
-    alike = {name: each.depths for name, each in ARCHITECTURES.items() if each.bottleneck == bottleneck}
-    name = min(alike, key=lambda name: np.abs(np.subtract(alike[name], depths)).sum())
-    return {"name": name, "width": max(width, 1), "stem": "cifar" if kernel == 3 else "imagenet"}
-
-
-def _from_transformers(source: str, tensors: Tensors, network: dict[str, Any], card: cards.Card) -> Weights:
-    kind, shape = card["model_type"], Transformer.parse(network.get("transformer"))
-    file_name = functools.partial(transformers_layout.their_name, model_type=kind, gated=bool(shape.gated))
-    tensors = {name.removeprefix(f"{kind}."): each for name, each in tensors.items()}
-    tensors = {
-        name: each for name, each in tensors.items() if not name.startswith(transformers_layout.UNUSED)
-    }
-    if not card.get("qkv_bias", True):
-        for block, part in itertools.product(range(shape.depth), ("query", "key", "value")):
-            tensors.setdefault(file_name(f"blocks.{block}.{part}.bias"), np.zeros(network["width"], "f"))
-    return Weights(source, tensors, network, *cards.normalisation(source, card), file_name)
-
-
-def _read_tensors(file: Path) -> dict[str, np.ndarray]:
+def read_pretrained(source: str) -> Pretrained:
     try:
-        with safetensors.safe_open(file, "numpy") as opened:
-            names = [name for name in sorted(opened.keys()) if not name.endswith("num_batches_tracked")]
-            tensors = {name: opened.get_tensor(name) for name in names}
-    except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        return _read(Card.read(source))
+    except hub.Updated:  # The cache now points to the new commit.
+        return _read(Card.read(source))
+
+
+def keys_without_download(source: str, name: str | None) -> Keys:
+    """For a name on the Hub. Its card is fetched only if neither `name` nor its own name tells enough."""
+    files = hub.Repository(source)
+    # timm publishes as timm/ARCHITECTURE.TAG.
+    guess = Card(files, {"architecture": name or files.name.removeprefix("timm/")})
+    try:
+        return _keys_of(guess)
+    except UserError:
+        if keys := _keys_of(Card.read(source)):
+            return keys
+    raise UserError(f"Planning does not fetch {source}. Name its network with model.name.")
+
+
+def _read(card: Card) -> Pretrained:
+    files = card.files
+    if isinstance(files, hub.Repository) and (keys := _keys_of(card)):
+        NETWORKS[keys["name"]].normalisation(card)  # All that can be is refused before the long download.
+    paths = files.weights(card.exported_file)
+    _check_is_the_export(card, paths[0])
+    tensors = _read_tensors(paths)
+    # A file that tells its network by itself is not the one that Transformers saved in this folder.
+    if card.model_type and files.named not in (None, hub.WEIGHTS, hub.INDEX) and _family_knowing(tensors):
+        card = Card(files, {})
+    keys = _keys_of(card)
+    if not (family := NETWORKS[keys["name"]] if keys else _family_knowing(tensors)):
         raise UserError(
-            f"Cannot read {file} as safetensors: {error}.\nGive an intact file. PyTorch's own files are "
-            "pickles, which are never opened: convert them with safetensors.torch.save_file."
+            f"{files.source} has no readable {hub.CARD} that names its network, and its tensors, which "
+            f"begin with {list(tensors)[:3]}, lack a name that tells it, such as conv1.weight.\n{_remedy()}"
+        )
+    return Pretrained(files.source, family.read(card, keys, tensors), *family.normalisation(card))
+
+
+def _keys_of(card: Card) -> Keys:
+    """Empty if the card names no network. Refuses one that no family builds exactly."""
+    source, name = card.files.source, card.architecture or card.model_type
+    if not name:
+        return {}
+    try:
+        if keys := next(filter(None, (family.keys_of(card) for family in NETWORKS.values())), None):
+            if not (isinstance(width := keys.get("width", 1), int) and width > 0):
+                raise ValueError(f"the width is {width!r}")
+            return keys
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else error
+        remedy = "Give weights without that setting. If it has no effect, delete it in a local copy."
+        raise UserError(
+            f"mitjax cannot build the {name} of {source}: in its {hub.CARD}, {fault}.\n"
+            f"{remedy if isinstance(error, Unfollowed) else _remedy()}"
         ) from error
-    for name, tensor in tensors.items():
-        if not jnp.issubdtype(tensor.dtype, jnp.floating):
-            raise UserError(f"The tensor {name!r} of {file} is {tensor.dtype}. Give unquantised weights.")
-    return {name: tensor.astype(np.float32, copy=False) for name, tensor in tensors.items()}
+    kind = f"timm's {name}" if card.architecture else f"of the architecture {name!r}"
+    raise UserError(f"By its {hub.CARD}, {source} is {kind}, which mitjax cannot read.\n{_remedy()}")
+
+
+def _family_knowing(tensors: Tensors) -> Family | None:
+    return next((family for family in NETWORKS.values() if family.knows(tensors)), None)
+
+
+def _remedy() -> str:
+    return f"Give one of {', '.join(NETWORKS)}, as timm, torchvision, Transformers or mitjax saves it."
+
+
+def _check_is_the_export(card: Card, path: Path) -> None:
+    """An export may be renamed or copied. Other weights beside it must not get its normalisation."""
+    exported = card.exported_file and card.files.find(card.exported_file)
+    if exported and exported != path and exported.is_file() and not filecmp.cmp(exported, path, False):
+        raise UserError(
+            f"The {hub.CARD} beside {path} describes {exported.name}. Give {path.name} a folder of its own."
+        )
+
+
+def _read_tensors(files: Sequence[Path]) -> dict[str, np.ndarray]:
+    tensors: dict[str, np.ndarray] = {}
+    for file in files:
+        try:
+            with safetensors.safe_open(file, "numpy") as opened:
+                names = [name for name in sorted(opened.keys()) if not name.endswith("num_batches_tracked")]
+                found = {name: opened.get_tensor(name) for name in names}
+        except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+            raise UserError(
+                f"Cannot read {file} as safetensors: {error}.\nGive an intact file. PyTorch's own files are "
+                "pickles, which are never opened: convert them with safetensors.torch.save_file."
+            ) from error
+        for name, tensor in found.items():
+            if not jnp.issubdtype(tensor.dtype, jnp.floating):
+                raise UserError(f"The tensor {name!r} of {file} is {tensor.dtype}. Give unquantised weights.")
+            if name in tensors:
+                raise UserError(f"The tensor {name!r} of {file} is in another shard too. Restore the shards.")
+            tensors[name] = tensor.astype(np.float32, copy=False)
+    return tensors
 
 
 def _fault(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    # The stem first, since a wrong width or stem shows best there.
-    for name in sorted(shapes.keys() | tensors.keys(), key=lambda name: (name != _STEM, name)):
+    # A first layer, which reads the three colours, shows a wrong width or stem best.
+    for name in sorted({*shapes, *tensors}, key=lambda name: (shapes.get(name, ())[1:2] != (3,), name)):
         if name not in tensors:
             return f"the tensor {name} is missing"
         if name not in shapes:

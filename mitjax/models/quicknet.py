@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from mitjax.methods.interface import forward
 from mitjax.methods.mixing import Stage
 from mitjax.methods.stacked import Stackable
+from mitjax.models.family import Family, Keys
 from mitjax.models.layers import BatchNorm, Conv, Fixed, Linear, max_pool
 
 _PATCH_VALUES = 2 * 2 * 3
@@ -110,10 +111,6 @@ class QuickNet(nnx.Module):
         self.layer3 = _Group(2 * width, 2 * width, dtype, rng)
         self.fc = Linear(2 * width, num_classes, rng=rng)
 
-    @staticmethod
-    def num_weights(width: int) -> int:
-        return 9 * 15 * width**2
-
     def start_from(self, images: jax.Array) -> None:
         """A run calls this once, before its first step, with some normalised training images."""
         self.whitening.fit(images)
@@ -132,3 +129,13 @@ class QuickNet(nnx.Module):
 
     def _head(self, x: jax.Array, passes: int) -> jax.Array:
         return _LOGIT_GAIN * self.fc(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+
+
+class QuickNets(Family):
+    names, options = ("quicknet",), ("width",)
+
+    def build(self, keys: Keys, num_classes: int, *, dtype: DTypeLike, seed: int) -> QuickNet:
+        return QuickNet(num_classes, width=keys["width"], dtype=dtype, seed=seed)
+
+    def num_weights(self, keys: Keys) -> int:
+        return 9 * 15 * keys["width"] ** 2

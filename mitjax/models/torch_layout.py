@@ -1,9 +1,12 @@
 """A network's variables under PyTorch's names and in its order of axes."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
 from flax import nnx
+
+Tensors = Mapping[str, np.ndarray]
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 # By rank: Flax keeps (in, out) and (height, width, in, out); PyTorch (out, in) and (out, in, height, width).
@@ -23,7 +26,7 @@ def torch_shape(variable: nnx.Variable) -> tuple[int, ...]:
     return tuple(variable.shape[axis] for axis in _TORCH_AXES[len(variable.shape)])
 
 
-def assign(model: nnx.Module, tensors: Mapping[str, np.ndarray]) -> None:
+def assign(model: nnx.Module, tensors: Tensors) -> None:
     """Sets the model's variables that `tensors` names."""
     variables = variables_by_torch_name(model)
     for name, tensor in tensors.items():
@@ -38,3 +41,10 @@ def torch_tensors(model: nnx.Module) -> dict[str, np.ndarray]:
         )
         for name, variable in variables_by_torch_name(model).items()
     }
+
+
+def renamed(rewrites: Mapping[str, str], name: str) -> str:
+    """Another library's name for a tensor. `rewrites` are patterns and replacements, and apply in order."""
+    for pattern, replacement in rewrites.items():
+        name = re.sub(pattern, replacement, name)
+    return name

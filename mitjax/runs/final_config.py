@@ -1,6 +1,5 @@
 """A run's final config: checked, and with the keys that follow from its preset, its weights and its data."""
 
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from mitjax import console
 from mitjax.config.defaults import OWN_DATA, default_config, flatten, validate, with_defaults
 from mitjax.config.loading import LoadedConfig, Origin
 from mitjax.config.options import options_of, unknown_option
-from mitjax.config.recipe import OPTIMIZERS_WITH_RATES, choose_recipe
+from mitjax.config.recipe import OPTIMIZERS_WITH_RATES
 from mitjax.config.user_code import Function
 from mitjax.data.catalogue import NAMES
 from mitjax.data.sources.user_data import SizeRange
@@ -19,15 +18,19 @@ from mitjax.data.splits import Dataset
 from mitjax.errors import UserError, unknown
 from mitjax.methods.lambdas import check_lambda_settings
 from mitjax.methods.presets import BUILT_IN_PRESETS, METHOD_KEYS, PRESETS, find_preset
-from mitjax.models import cards, hub, user_models
-from mitjax.models.architectures import ARCHITECTURES, TRANSFORMERS, Transformer
-from mitjax.models.catalogue import NETWORKS, build_network, check_fits_in_memory
-from mitjax.models.pretrained import read_weights
+from mitjax.models import hub, user_models
+from mitjax.models.catalogue import NETWORKS, check_fits_in_memory, family_of
+from mitjax.models.family import Keys
+from mitjax.models.pretrained import keys_without_download, read_pretrained
 from mitjax.runs.first_weights import SourceRun, is_run
 from mitjax.training.optimizers import OPTIMIZERS, SCHEDULES, check_optimizer
 
-IMPLIED_BY_WEIGHTS = ("model.name", "model.width", "model.stem", "model.transformer", "data.mean", "data.std")
+_NORMALISATION = ("data.mean", "data.std")
+_IMPLIED_BY_WEIGHTS = ("model.name", "model.width", "model.stem", "model.transformer", *_NORMALISATION)
 _NAME_FIELD = "{name}"
+# One grey level, for a channel that never varies.
+_LEAST_STD = 1 / 255
+_LEAVE_OUT = "Leave out model.name, model.width, model.stem and model.transformer, which the weights imply."
 
 
 def checked(given: ConfigDict) -> ConfigDict:
@@ -64,7 +67,7 @@ def _make_way_for_weights(config: ConfigDict, edited: Collection[str]) -> None:
     training from scratch, so they go.
     """
     model, values, defaults = config.model, flatten(config), flatten(default_config())
-    cleared = set(IMPLIED_BY_WEIGHTS).difference(edited)
+    cleared = set(_IMPLIED_BY_WEIGHTS).difference(edited)
     if "model.pretrained" not in edited:
         cleared = {key for key in cleared if values[key] == defaults[key]}
     if _NAME_FIELD in model.pretrained:
@@ -164,13 +167,6 @@ def _warn_of_unused_model_keys(config: ConfigDict, edited: Collection[str]) -> N
             )
 
 
-# One grey level, for a channel that never varies.
-_LEAST_STD = 1 / 255
-# Smaller images are enlarged for a transformer, and larger ones would take long.
-_LEAST_GRID, _MOST_PIXELS = 7, 224
-_LEAVE_OUT = "Leave out model.name, model.width, model.stem and model.transformer, which the weights imply."
-
-
 def derive_from_model(config: ConfigDict, resumed: Mapping[str, Any] | None = None) -> None:
     """Checks `model.pretrained` and `model.function`, and fills in what they imply. It needs no data.
 
@@ -191,7 +187,7 @@ def derive_from_model(config: ConfigDict, resumed: Mapping[str, Any] | None = No
         console.warn("model.freeze without model.pretrained trains a head on a random network.")
     if fingerprints:
         _set_fingerprint(model, "+".join(fingerprints))
-    _settle_transformer(config)
+    _settle_network(config)
 
 
 def derive_without_download(config: ConfigDict) -> None:
@@ -199,27 +195,19 @@ def derive_without_download(config: ConfigDict) -> None:
     model = config.model
     if not model.pretrained or hub.is_local(model.pretrained) or is_run(model.pretrained):
         return derive_from_model(config)
-    named = re.search(r"resnet-?(\d+)", model.pretrained)
-    if (name := model.name or (named and f"resnet{named[1]}")) in ARCHITECTURES:
-        network = {"name": name, "width": 64, "stem": "imagenet"}
-    elif not (network := cards.network_of(model.pretrained, cards.read_card(model.pretrained))):
-        raise UserError(f"Planning does not fetch {model.pretrained}. Name its network with model.name.")
-    _fill(config, _below_model(network))
-    _settle_transformer(config)
+    _fill(config, _below_model(keys_without_download(model.pretrained, model.name)))
+    _settle_network(config)
 
 
 def image_sizes(config: ConfigDict) -> SizeRange | None:
     """The sides among which a user's own images get theirs, if the network limits them."""
-    if not (shape := _transformer(config.model)):
-        return None
-    most = min(shape.grid, max(_LEAST_GRID, _MOST_PIXELS // shape.patch))
-    return SizeRange(min(_LEAST_GRID, most) * shape.patch, most * shape.patch, shape.patch)
+    sides = family_of(config.model).sides(config.model)
+    return SizeRange(sides[0], sides[-1], sides.step) if sides else None
 
 
 def derive_from_data(config: ConfigDict, dataset: Dataset) -> None:
     model, data, size = config.model, config.data, dataset.image_shape[0]
-    if shape := _transformer(model):
-        shape.check_sides(size)
+    family_of(model).check_side(model, size)
     data.val_size = len(dataset.val)
     choices: dict[str, Any] = {"data.image_size": size}
     if data.mean is None or data.std is None:
@@ -228,9 +216,7 @@ def derive_from_data(config: ConfigDict, dataset: Dataset) -> None:
         choices["data.std"] = tuple(std.clip(_LEAST_STD).round(4).tolist())
     if model.pretrained and model.keep_head is None and is_run(model.pretrained):
         choices["model.keep_head"] = SourceRun(model.pretrained).has_classes(dataset.class_names)
-    recipe = choose_recipe(
-        is_transformer=bool(shape), is_pretrained=bool(model.pretrained), is_frozen=model.freeze
-    )
+    recipe = family_of(model).recipes.choose(model)
     chosen = _fill(config, choices | recipe.choices(config, len(dataset.train), size))
     if "learning_rate" in chosen and config.optimizer not in OPTIMIZERS_WITH_RATES:
         console.warn(f"The recipe has no rate for {config.optimizer}, and takes AdamW's. Set learning_rate.")
@@ -242,13 +228,15 @@ def _from_weights(config: ConfigDict, stored: Mapping[str, Any]) -> str:
     """Returns their fingerprint."""
     source = config.model.pretrained
     is_resumed = stored.get("model.pretrained") == source
+    if is_resumed:  # A later version may read the same card better, but the run has learnt with these.
+        _fill(config, {key: stored.get(key) for key in _NORMALISATION})
     if not is_resumed or hub.is_local(source):
         try:
             return _from_run(config, SourceRun(source)) if is_run(source) else _from_file(config)
         except UserError:
             if not is_resumed:  # A folder that is half deleted is as good as gone.
                 raise
-    keys = [*IMPLIED_BY_WEIGHTS]
+    keys = [*_IMPLIED_BY_WEIGHTS]
     if stored.get("model.keep_head") is not None:
         keys += ["model.keep_head", *["data.image_size"] * (config.data.name == OWN_DATA)]
     _fill(config, {key: stored.get(key) for key in keys})
@@ -266,16 +254,15 @@ def _from_file(config: ConfigDict) -> str:
         raise UserError(
             f"model.keep_head is for a finished run, and {model.pretrained} is none. Leave it out."
         )
-    weights = read_weights(model.pretrained)
-    implied = _below_model(weights.network)
-    chosen = _fill(config, implied | {"data.mean": weights.mean, "data.std": weights.std})
-    if model.name != weights.network["name"] and {model.name, weights.network["name"]} - {*ARCHITECTURES}:
-        raise UserError(
-            f"{model.pretrained} is a {weights.network['name']}, not a {model.name}. {_LEAVE_OUT}"
-        )
-    check_fits_in_memory(model)
-    is_implied = implied.items() <= flatten(config).items()
-    weights.load_into(build_network(model, 1), remedy=cards.REMEDY if is_implied else _LEAVE_OUT)
+    weights = read_pretrained(model.pretrained)
+    theirs = weights.contents.keys
+    chosen = _fill(config, _below_model(theirs) | {"data.mean": weights.mean, "data.std": weights.std})
+    difference = _difference(config, theirs)
+    if (family := family_of(model)) is NETWORKS[theirs["name"]]:  # Then a tensor can show the fault too.
+        check_fits_in_memory(model)
+        weights.load_into(family.build(model, 1, dtype="float32", seed=0), remedy=difference)
+    if difference:
+        raise UserError(difference)
     _announce(config, "the weights", chosen)
     return weights.fingerprint()
 
@@ -289,39 +276,39 @@ def _from_run(config: ConfigDict, run: SourceRun) -> str:
         )
     if model.function and not theirs.function:
         raise UserError(f"The run in {run.folder} is a {theirs.name}. Leave out model.function.")
-    implied = {key: flatten(run.config)[key] for key in IMPLIED_BY_WEIGHTS}
+    implied = {key: flatten(run.config)[key] for key in _IMPLIED_BY_WEIGHTS}
     if config.data.name == OWN_DATA:  # The built-in sets have a size of their own.
         implied["data.image_size"] = run.image_size
     chosen = _fill(config, implied)
-    if not model.function:
-        if model.name == theirs.name:
-            _settle_transformer(config)
-        for key in ("name", *NETWORKS[theirs.name].options):
-            if model[key] != theirs[key]:
-                raise UserError(
-                    f"model.{key} is {theirs[key]} in {run.folder}, not {model[key]}. {_LEAVE_OUT}"
-                )
+    if not model.function and (difference := _difference(config, theirs)):
+        raise UserError(difference)
     _announce(config, f"the run in {run.folder}", chosen)
     return run.fingerprint()
 
 
-def _transformer(model: ConfigDict) -> Transformer | None:
-    is_transformer = model.name in TRANSFORMERS and not model.function
-    return Transformer.parse(model.transformer, model.width) if is_transformer else None
-
-
-def _settle_transformer(config: ConfigDict) -> None:
-    """Writes the shape out in full, so that one shape has one text."""
+def _difference(config: ConfigDict, theirs: Keys) -> str | None:
+    """How the config's network differs from that of its weights. Tensors alone would not show the heads."""
     model = config.model
-    if shape := _transformer(model):
-        model.transformer = str(shape)
-        shape.check_sides(config.data.image_size or 0)
-    elif model.transformer is not None:
+    if model.name != theirs["name"]:
+        return f"{model.pretrained} is a {theirs['name']}, not a {model.name}. {_LEAVE_OUT}"
+    _settle_network(config)
+    for key in family_of(model).options:
+        if model[key] != theirs[key]:
+            return f"model.{key} is {theirs[key]} in {model.pretrained}, not {model[key]}. {_LEAVE_OUT}"
+    return None
+
+
+def _settle_network(config: ConfigDict) -> None:
+    model, family = config.model, family_of(config.model)
+    if model.transformer is not None and "transformer" not in family.options:
         raise UserError(f"model.transformer does not apply to {model.name}. Leave it out.")
+    model.update(family.canonical(model))
+    if config.data.image_size:
+        family.check_side(model, config.data.image_size)
 
 
-def _below_model(network: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"model.{key}": value for key, value in network.items()}
+def _below_model(keys: Keys) -> dict[str, Any]:
+    return {f"model.{key}": value for key, value in keys.items()}
 
 
 def _fill(config: ConfigDict, choices: Mapping[str, Any]) -> dict[str, Any]:
@@ -346,7 +333,7 @@ def _announce(config: ConfigDict, origin: str, chosen: Mapping[str, Any]) -> Non
         return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
     model = config.model
-    read = () if model.function else ("name", *NETWORKS[model.name].options)
+    read = () if model.function else ("name", *family_of(model).options)
     unread = {f"model.{key}" for key in ("name", "width", "stem") if key not in read}
     if chosen := {key: value for key, value in chosen.items() if key not in unread}:
         flags = "".join(f"\n  --config.{key}={text(value)}" for key, value in chosen.items())

@@ -16,11 +16,10 @@ from ml_collections import ConfigDict
 from mitjax.buckets import is_remote
 from mitjax.errors import UserError
 from mitjax.files import user_path
-from mitjax.models.architectures import TRANSFORMERS
-from mitjax.models.cards import read_card
-from mitjax.models.catalogue import LoadPretrained, build_network
+from mitjax.models.cards import Card
+from mitjax.models.catalogue import NETWORKS, LoadPretrained
 from mitjax.models.frozen import unwrapped
-from mitjax.models.pretrained import read_weights
+from mitjax.models.pretrained import read_pretrained
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.model_code import rebuild_model
 from mitjax.runs.trained import Run
@@ -94,7 +93,7 @@ class SourceRun:
 
 
 def is_run(source: str) -> bool:
-    return is_remote(source) or (user_path(source).is_dir() and "data_summary" in read_card(source))
+    return is_remote(source) or (user_path(source).is_dir() and "data_summary" in Card.read(source).settings)
 
 
 def loader(config: ConfigDict, class_names: Sequence[str]) -> LoadPretrained | None:
@@ -104,7 +103,7 @@ def loader(config: ConfigDict, class_names: Sequence[str]) -> LoadPretrained | N
         return lambda model: SourceRun(source).load_into(
             model, class_names if config.model.keep_head else None
         )
-    return lambda model: read_weights(source).load_into(model)
+    return lambda model: read_pretrained(source).load_into(model)
 
 
 def load_pretrained(
@@ -124,11 +123,11 @@ def load_pretrained(
         model = run.new_network(num_classes or len(run.class_names), dtype=jnp.dtype(dtype).name, seed=seed)
         run.load_into(model, None if num_classes else run.class_names)
     else:
-        weights = read_weights(source)
-        outputs = num_classes or weights.num_classes()
-        if not outputs and weights.network["name"] not in TRANSFORMERS:
+        weights = read_pretrained(source)
+        keys, outputs = weights.contents.keys, num_classes or weights.num_classes()
+        if not outputs and NETWORKS[keys["name"]].needs_head:
             raise UserError(f"{source} has no head. Give num_classes, for a new one.")
-        model = build_network(weights.network, outputs, dtype=dtype, seed=seed)
+        model = NETWORKS[keys["name"]].build(keys, outputs, dtype=dtype, seed=seed)
         weights.load_into(model, with_head=not num_classes)
     model.eval()
     return model

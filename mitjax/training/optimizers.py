@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,6 +19,7 @@ from mitjax.errors import UserError, unknown
 
 # Fifty times AdamW's usual rate. The configs that train from scratch with SGD have at least this.
 _TOO_FAST_FOR_ADAMW = 0.05
+_BIASES_AND_NORMS = {"bias", "biases", "scale", "gamma", "beta", "gain", "shift", "offset"}
 # All are part of a run's identity, so a resumed run builds the same optimiser.
 _OFFERED_KEYS = ("momentum", "weight_decay", "learning_rate", "num_epochs", "batch_size", "seed")
 
@@ -48,10 +50,14 @@ def adamw(
 ) -> optax.GradientTransformation:
     """Loshchilov and Hutter (2019), with `momentum` as β1. As is usual, biases and norms do not decay."""
 
-    def decays(params: Any) -> Any:
-        return jax.tree.map(lambda x: x.ndim > 1, params)
+    def decays(path: tuple[Any, ...], parameter: jax.Array) -> bool:
+        # The rank alone does not tell: in Flax's attention, a bias has a row for each head.
+        names = [each.key for each in path if isinstance(getattr(each, "key", None), str)]
+        words = set(re.findall("[a-z]+", names[-1].lower())) if names else set()
+        return parameter.ndim > 1 and ("kernel" in words or not words & _BIASES_AND_NORMS)
 
-    return optax.adamw(learning_rate, momentum, weight_decay=weight_decay, mask=decays)
+    mask = functools.partial(jax.tree.map_with_path, decays)
+    return optax.adamw(learning_rate, momentum, weight_decay=weight_decay, mask=mask)
 
 
 OPTIMIZERS = {

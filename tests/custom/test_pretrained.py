@@ -1,7 +1,6 @@
 import json
 import pickle
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -114,15 +113,6 @@ def test_files_that_are_no_weights(tmp_path):
     for name in ("resnet18", "weights/absent.safetensors"):
         with pytest.raises(UserError, match="does not exist"):
             mitjax.load_pretrained(name)
-
-
-def test_a_failed_download_is_explained(monkeypatch):
-    def refuse(*_):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(UserError, match=r"(?s)someone/absent.*no route.*give its path"):
-        mitjax.load_pretrained("someone/absent")
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet152"])

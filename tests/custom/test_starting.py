@@ -158,7 +158,7 @@ def test_mistakes(source, tmp_path):
     for changes, message in [
         ({"model__keep_head": True}, "cannot be kept, since the classes differ"),
         ({"model__width": 16}, "model.width is 8 in"),
-        ({"model__name": "resnet18"}, "model.name is vit in"),
+        ({"model__name": "resnet18"}, "is a vit, not a resnet18"),
         ({"model__pretrained": str(unfinished)}, "is unfinished"),
         ({"model__pretrained": None, "model__keep_head": True}, "needs a finished run"),
     ]:

@@ -1,9 +1,7 @@
 """Vision transformers, and weights in the layout of the library Transformers."""
 
-import json
 import shutil
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -12,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mitjax
-from mitjax.config.recipe import FROM_SCRATCH, TRANSFORMER_FINE_TUNING
 from mitjax.methods.interface import forward
 from mitjax.models.architectures import Transformer
+from mitjax.models.catalogue import NETWORKS
 from mitjax.models.vit import VisionTransformer
-from mitjax.runs.final_config import derive_from_data, derive_from_model, derive_without_download, image_sizes
+from mitjax.runs.final_config import derive_from_data, derive_from_model, image_sizes
 from tests.custom.record_transformers_outputs import CARDS, RECORD, SIZES, inputs, seeded_folder
 from tests.custom.samples import class_folders, config_of, load, run_command
 
@@ -50,68 +48,14 @@ def test_a_shape_survives_as_text(shape):
     assert Transformer.parse(str(shape)) == shape
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves a small DINOv2 under any name. Returns its folder, and the files that were asked for."""
-    folder, asked = seeded_folder(tmp_path / "hub", "dinov2"), []
-
-    def download(_, file):
-        asked.append(file)
-        if not (folder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return str(folder / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return folder, asked
-
-
-@pytest.mark.parametrize(
-    ("card", "message"),
-    [
-        ({"model_type": "swin"}, "architecture 'swin'"),
-        ({"model_type": "dinov2_with_registers"}, "architecture 'dinov2_with_registers'"),
-        ({"architecture": "convnext_tiny"}, "timm's convnext_tiny"),
-        ({"architecture": "resnet50d"}, "timm's resnet50d"),
-        ({"architecture": "quicknet"}, "gives no width"),
-        ({"model_type": "vit"}, "'hidden_size' is missing"),
-        (CARDS["vit"] | {"hidden_act": "quick_gelu"}, "hidden_act is 'quick_gelu'"),
-        (CARDS["vit"] | {"num_channels": 1}, "num_channels is 1"),
-        (CARDS["vit"] | {"patch_size": [4, 8]}, "no square"),
-        (CARDS["resnet"] | {"depths": [1, 1, 1, 1]}, "depths is [1, 1, 1, 1]"),
-        (CARDS["resnet"] | {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
-    ],
-)
-def test_other_architectures_are_refused_before_the_weights_are_downloaded(card, message, hub, capsys):
-    folder, asked = hub
-    (folder / "config.json").write_text(json.dumps(card))
-    flags = "--config=configs/custom.py --config.data.path=absent --config.model.pretrained=someone/other"
-    status, _, said = run_command(capsys, "train", *flags.split())
-    assert (status, asked) == (2, ["config.json"])
-    assert message in said
-
-
-def test_planning_fetches_only_the_card(hub):
-    config = config_of("absent", model__pretrained="someone/small")
-    derive_without_download(config)
-    assert (config.model.name, config.model.width, hub[1]) == ("dinov2", 16, ["config.json"])
-
-
-def test_the_normalisation_is_that_of_the_preprocessor(hub):
-    def normalisation():
-        derive_from_model(config := config_of("absent", model__pretrained="someone/small"))
-        return config.data.mean, config.data.std
-
-    assert normalisation() == ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    (hub[0] / "preprocessor_config.json").write_text('{"image_mean": [0.1, 0.2, 0.3], "image_std": 0.4}')
-    assert normalisation() == ((0.1, 0.2, 0.3), (0.4, 0.4, 0.4))
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("pretrained={vit} data.image_size=18", "to 16 or 20"),
         ("pretrained={vit} name=dinov2", "is a vit, not a dinov2"),
         ("pretrained={vit} width=32", "does not fit the network"),
+        ("pretrained={vit} name=resnet18", "is a vit, not a resnet18"),
+        ("pretrained={vit} transformer=depth=2,heads=4,grid=4,mlp=24,epsilon=1e-3", "heads=2"),
         ("pretrained={vit} keep_head=true", "is for a finished run"),
         ("pretrained={bare}", "no readable config.json"),
         ("name=vit transformer=depth=0", "model.transformer cannot be"),
@@ -178,12 +122,12 @@ def test_the_recipe_suits_the_network_and_the_optimiser(changes, title, optimize
 )
 def test_a_fine_tuned_transformers_head_learns_as_fast_as_a_frozen_ones(file, flags, rate):
     config = mitjax.load_config(f"configs/{file}.py", flags)
-    assert TRANSFORMER_FINE_TUNING.choices(config, 1000, 98)["head_learning_rate"] == rate
+    assert NETWORKS["vit"].recipes.fine_tuning.choices(config, 1000, 98)["head_learning_rate"] == rate
 
 
 def test_an_optimiser_without_a_known_rate_is_warned_of(tmp_path, capsys):
     config = config_of(photos := class_folders(tmp_path / "photos"))
     config.optimizer = "lion"
     derive_from_data(config, load(photos))
-    assert config.learning_rate == FROM_SCRATCH.adamw_rate
+    assert config.learning_rate == 1e-3
     assert "Set learning_rate" in capsys.readouterr().err

@@ -12,9 +12,8 @@ from mitjax.models import torch_layout
 from mitjax.models.catalogue import build_model
 from mitjax.runs.trained import as_config
 from mitjax.training import step
-from mitjax.training.checkpoint_stores import PROGRESS
+from mitjax.training.checkpoint_format import PROGRESS, Progress
 from mitjax.training.checkpoints import Checkpoints
-from mitjax.training.progress import Progress
 
 NAMES = ["cat", 'dog, "big"', "vért", "=1+1", "5"]
 MEAN, STD, TEMPERATURE = [0.5, 0.4, 0.3], [0.2, 0.25, 0.3], 1.7

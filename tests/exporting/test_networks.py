@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import mitjax
 from mitjax.models import torch_layout
-from mitjax.models.pretrained import read_weights
+from mitjax.models.pretrained import read_pretrained
 from tests.custom.record_transformers_outputs import seeded_folder
 from tests.custom.samples import noise, run_command
 from tests.exporting.samples import MEAN, NAMES, STD, make_run
@@ -27,7 +27,7 @@ def run_of(name, folder, **changes):
     tensors = torch_layout.torch_tensors(mitjax.load_pretrained(weights))
     if changes.get("freeze"):
         tensors = {f"network.{key}": each for key, each in tensors.items()}
-    return make_run(folder / "run", tensors, **read_weights(str(weights)).network, **changes)
+    return make_run(folder / "run", tensors, **read_pretrained(str(weights)).contents.keys, **changes)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_both_exports_compute_what_the_run_does(name, changes, tmp_path, capsys)
     (served,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images})
     np.testing.assert_allclose(served, run(images), atol=1e-5)
 
-    weights, model = read_weights(str(tmp_path / "out")), mitjax.load_pretrained(tmp_path / "out")
+    weights, model = read_pretrained(str(tmp_path / "out")), mitjax.load_pretrained(tmp_path / "out")
     assert (list(weights.mean), list(weights.std)) == (MEAN, STD)
     logits = jax.jit(lambda x: model(x))(np.float32((images / 255 - MEAN) / STD))
     np.testing.assert_allclose(logits, run.logits(images), atol=1e-5)

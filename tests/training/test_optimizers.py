@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from hypothesis import strategies as st
 from scipy.special import logsumexp
 
@@ -157,6 +158,17 @@ def test_optimisers_against_numpy(name):
     found = jax.jit(lambda start: jax.lax.scan(step, (start, optimizer.init(start)), gradients))(weights)
     for ours, weight, gradient in zip(found[0][0], weights, gradients, strict=True):
         np.testing.assert_allclose(ours, by_hand(name, weight, gradient, rates, 0.8, 0.3), atol=1e-5)
+
+
+def test_adamw_decays_no_bias_or_norm_of_any_rank():
+    attention = nnx.MultiHeadAttention(2, 4, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    own = {name: nnx.Param(np.ones((2, 2), "f")) for name in ("gamma", "position_bias_table", "positions")}
+    model = nnx.Dict(attention=attention, bias=nnx.Linear(2, 2, rngs=nnx.Rngs(0)), **own)
+    params, optimizer = nnx.state(model, nnx.Param), optimizers.adamw(0.1, 0.9, 0.5)
+    steps, _ = optimizer.update(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
+    decayed = {".".join(path) for path, step in nnx.to_flat_state(steps) if step[...].any()}
+    kernels = {f"attention.{name}.kernel" for name in ("query", "key", "value", "out")}
+    assert decayed == kernels | {"bias.kernel", "positions"}
 
 
 @pytest.mark.parametrize("name", ["adamw", slow("sgd")])

@@ -119,7 +119,7 @@ class Card(NamedTuple):
     def _of_transformers(self, usual: Normalisation) -> tuple[tuple[Any, Any], Normalisation]:
         given = self.files.read_json(hub.PREPROCESSOR)
         check(given, {"do_rescale": [True]}, _HARMLESS_IN_PREPROCESSORS)
-        if (factor := given.get("rescale_factor")) is not None and abs(255 * factor - 1) > 1e-4:
+        if (factor := given.get("rescale_factor")) is not None and not abs(255 * factor - 1) < 1e-4:
             raise Unfollowed(f"rescale_factor is {factor}, and not 1/255")
         if kind := given.get("image_processor_type") or given.get("feature_extractor_type"):
             maker = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", kind)

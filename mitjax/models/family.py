@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -25,7 +26,7 @@ class Contents(NamedTuple):
 class Export(NamedTuple):
     """`card` and `preprocessor` are the contents of `config.json` and `preprocessor_config.json`."""
 
-    tensors: Tensors
+    tensors: dict[str, np.ndarray]
     card: dict[str, Any]
     preprocessor: dict[str, Any] | None = None
     warning: str | None = None

@@ -221,7 +221,7 @@ def derive_from_data(config: ConfigDict, dataset: Dataset) -> None:
     if "learning_rate" in chosen and config.optimizer not in OPTIMIZERS_WITH_RATES:
         console.warn(f"The recipe has no rate for {config.optimizer}, and takes AdamW's. Set learning_rate.")
     if data.name == OWN_DATA:
-        _announce(config, f"the data, with the recipe for {recipe.title}", chosen)
+        _announce(config, f"the data, with the recipe for {recipe.title}; each can be overridden", chosen)
 
 
 def _from_weights(config: ConfigDict, stored: Mapping[str, Any]) -> str:
@@ -337,4 +337,4 @@ def _announce(config: ConfigDict, origin: str, chosen: Mapping[str, Any]) -> Non
     unread = {f"model.{key}" for key in ("name", "width", "stem") if key not in read}
     if chosen := {key: value for key, value in chosen.items() if key not in unread}:
         flags = "".join(f"\n  --config.{key}={text(value)}" for key, value in chosen.items())
-        console.status(f"Chosen from {origin}; each can be overridden:{flags}")
+        console.status(f"Chosen from {origin}:{flags}")

@@ -93,7 +93,12 @@ class SourceRun:
 
 
 def is_run(source: str) -> bool:
-    return is_remote(source) or (user_path(source).is_dir() and "data_summary" in Card.read(source).settings)
+    try:
+        return is_remote(source) or (
+            user_path(source).is_dir() and "data_summary" in Card.read(source).settings
+        )
+    except UserError:  # Reading the weights reports a damaged card. A resumed run no longer needs it.
+        return False
 
 
 def loader(config: ConfigDict, class_names: Sequence[str]) -> LoadPretrained | None:

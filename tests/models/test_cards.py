@@ -9,6 +9,7 @@ import mitjax
 from mitjax.errors import UserError
 from mitjax.models.pretrained import read_pretrained
 from mitjax.runs.final_config import derive_from_model
+from mitjax.runs.first_weights import is_run
 from tests.custom.record_transformers_outputs import CARDS, seeded_folder
 from tests.custom.samples import config_of, weights_file
 
@@ -144,3 +145,5 @@ def test_a_stopped_run_keeps_the_normalisation_that_it_began_with(tmp_path):
     stored = {"model": {"pretrained": source}, "data": dict(zip(("mean", "std"), IMAGENET, strict=True))}
     derive_from_model(config := config_of("absent", model__pretrained=source), stored)
     assert (config.data.mean, config.data.std) == IMAGENET
+    (tmp_path / "config.json").write_text("{")
+    assert not is_run(source)

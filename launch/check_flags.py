@@ -6,7 +6,7 @@ from mitjax.commands.config_flags import parse_with_config
 from mitjax.commands.train import _parser
 from mitjax.config.loading import load_config
 from mitjax.exit_status import exit_status
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 
 
 def _check() -> None:

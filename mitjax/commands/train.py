@@ -50,14 +50,15 @@ def _train(argv: Sequence[str] | None) -> None:
     with clusters.joined(clusters.Connection(**flags)):
         config = hosts.together(load_config, arguments.config, arguments.overrides)
 
-        from mitjax.reporting.terminal import format_results
+        from mitjax.reporting import findings, renderers
         from mitjax.runs.running import run_experiment
 
         run = run_experiment(config, arguments.workdir, process.take_over())
     if hosts.is_leader():
         for warning in run.results["warnings"]:
             console.warn(warning)
-        table = f"{format_results(run.results)}\n\nSaved in {arguments.workdir or os.path.relpath(run.path)}"
+        figures = renderers.terminal(findings.of_run(run.results))
+        table = f"{figures}\n\nSaved in {arguments.workdir or os.path.relpath(run.path)}"
         print(json.dumps(run.results, indent=2) if arguments.json else table)
 
 

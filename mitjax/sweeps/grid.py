@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from mitjax import console
-from mitjax.config.defaults import flatten
-from mitjax.config.loading import load_config, split_spec
-from mitjax.config.overrides import apply_override
-from mitjax.config.validation import validate
+from mitjax.config.defaults import flatten, validate
+from mitjax.config.loading import apply_override, load_config, split_spec
 from mitjax.errors import UserError
 from mitjax.methods.presets import BUILT_IN_PRESETS, PAPER_PRESETS
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 
 _FLAGS = {"model.name": "--backbones", "method.name": "--methods", "seed": "--seeds"}
 _METHOD_GROUPS = {"paper": PAPER_PRESETS, "all": tuple(BUILT_IN_PRESETS)}

@@ -1,6 +1,5 @@
 """Tables, which Arrow holds: text, Parquet and data frames. Nothing here knows what a column means."""
 
-import contextlib
 import csv
 import dataclasses
 import functools
@@ -28,7 +27,14 @@ from mitjax.predictions.sheet import Column, Headings, Sheet, check_size, clean
 NUMBER = r"(?i)^[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+−]?\d+)?|inf|infinity|nan) ?%?$"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NO_SEPARATOR = "\x1f"
-_BLANK = r"^\s*$|^```"
+_SEPARATORS = "\t;|, "
+# A row of empty cells, or the fence around a table that was copied from Markdown.
+_BLANK = re.compile(r'^(?:(?:[ \t\xa0,;|]|"")+|```\w* *)$', re.MULTILINE)
+_BLANK_INITIALS = frozenset(' \t\xa0,;|"`'.encode())
+# As in `0,9 0,1`, which CleverCSV would cut at the commas.
+_COMMA_IN_A_NUMBER = re.compile(
+    r"((?:(?<= )|^(?=\S+ ))[-+−]?\d+),(?=\d+(?:[eE][-+]?\d+)?%?(?!\S))", re.MULTILINE
+)
 
 
 class TextColumn(Column):
@@ -135,9 +141,10 @@ class _Body:
 
 
 def read_text(file: IO[bytes], headings: Headings) -> Sheet:
+    """chardet finds the encoding, CleverCSV the separator, and Arrow parses."""
     text, is_heading = _decoded(file), headings.is_known
-    head = list(itertools.islice(text, 100))
-    separator = _separator([line for line in head if not _is_blank(line)], is_heading)
+    head = list(map(_emptied, itertools.islice(text, 100)))
+    separator = _separator([line for line in head if line.strip()], is_heading)
     head = [_squeezed(line, separator) for line in head]
     if not (numbered := list(_rows(head, separator))):
         raise UserError("It is empty. Save the predictions again.")
@@ -168,23 +175,32 @@ def _decoded(file: IO[bytes]) -> IO[str]:
 
 def _body(start: str, rest: IO[str], separator: str, width: int, lines_above: int) -> _Body:
     """Refuses a table past the limits as its lines are counted, before any cell is parsed."""
-    data, block, count, has_quotes = pa.BufferOutputStream(), start.encode(), 0, False
-    while block:
-        count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+    data, count, has_quotes = pa.BufferOutputStream(), 0, False
+    for lines in itertools.chain([start], iter(lambda: rest.read(2**16) + rest.readline(), "")):
+        block = _squeezed(lines, separator).encode()
+        codes = np.frombuffer(b"\n" + block, np.uint8)
+        initials = codes[1:][codes[:-1] == ord("\n")].tobytes()
+        count += len(initials)
         check_size(count, count * (width - 1))
         has_quotes |= b'"' in block
-        data.write(block)
-        block = _squeezed(rest.read(2**16) + rest.readline(), separator).encode()
+        # Searching every block for blank rows would slow the reading of a large file.
+        data.write(_emptied(block.decode()).encode() if _BLANK_INITIALS.intersection(initials) else block)
     return _Body(data.getvalue(), separator, width, lines_above, has_quotes)
 
 
-def _parsed(body: _Body, are_scores: list[bool]) -> pa.Table:
-    """Scores are parsed as numbers at once. If a cell is none, all stay text, so that it can be shown."""
-    with contextlib.suppress(pa.ArrowInvalid):
-        if any(are_scores):
-            return _read_csv(body, are_scores)
+def _parsed(body: _Body, may_be_scores: Sequence[bool]) -> pa.Table:
+    """Arrow makes numbers of the scores, unless a cell is none. All else stays text, as it was written."""
+    names = list(map(str, range(body.width)))
+    texts = set(names) - set(itertools.compress(names, may_be_scores))
     try:
-        table = _read_csv(body, [])
+        table = pa.csv.read_csv(
+            pa.BufferReader(body.data),
+            pa.csv.ReadOptions(column_names=names, block_size=2**22),
+            pa.csv.ParseOptions(delimiter=body.separator, newlines_in_values=body.has_quotes),
+            pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(texts, "string"), null_values=[], check_utf8=False
+            ),
+        )
     except pa.ArrowInvalid as error:
         if (ragged := next((row for row in body.rows() if len(row[1]) != body.width), None)) is None:
             raise
@@ -192,27 +208,6 @@ def _parsed(body: _Body, are_scores: list[bool]) -> pa.Table:
             f"The row on line {ragged[0]} has {len(ragged[1])} fields where the table has {body.width}. The "
             "file may be truncated, or hold an unquoted separator. Correct that row."
         ) from error
-    if not pc.any(pc.match_substring_regex(table[0], _BLANK)).as_py():
-        return table
-    joined = pc.binary_join_element_wise(*table.columns, "")
-    return table.filter(pc.invert(pc.match_substring_regex(joined, _BLANK)))
-
-
-def _read_csv(body: _Body, are_scores: list[bool]) -> pa.Table:
-    types = {str(index): "string" for index in range(body.width)}
-    types |= {name: "float64" for name, is_score in zip(types, are_scores, strict=False) if is_score}
-    # Arrow's threads must not call back into Python, so only the slow reading as text skips blank rows.
-    is_quick = any(are_scores)
-    table = pa.csv.read_csv(
-        pa.BufferReader(body.data),
-        pa.csv.ReadOptions(column_names=list(types), block_size=2**22, use_threads=is_quick),
-        pa.csv.ParseOptions(
-            delimiter=body.separator,
-            newlines_in_values=body.has_quotes,
-            invalid_row_handler=None if is_quick else lambda row: "skip" if _is_blank(row.text) else "error",
-        ),
-        pa.csv.ConvertOptions(column_types=types, null_values=[], check_utf8=False),
-    )
     # Arrow lets an open quote swallow the rest of the file.
     if str(table[-1][-1].as_py()).endswith("\n") and not bytes(body.data[-99:]).rstrip().endswith(b'"'):
         raise UserError(f"A quote near line {body.line(len(table) - 1)} is never closed. Correct that row.")
@@ -220,19 +215,22 @@ def _read_csv(body: _Body, are_scores: list[bool]) -> pa.Table:
 
 
 def _separator(lines: list[str], is_heading: Callable[[str], bool]) -> str:
-    # Under the one heading `score`, a comma is a decimal mark.
-    has_one_heading = lines and re.fullmatch(r"\w+\n", lines[0]) and is_heading(lines[0])
-    if has_one_heading and all(map(_is_number, lines[1:])):
+    """CleverCSV is shown the header and some later rows. Titles would mislead it."""
+    earlier, later = lines[: len(lines) // 2], lines[len(lines) // 2 :][-10:]
+    header = [line for line in earlier if any(map(is_heading, re.findall(r"\b[^\W\d]\w*", line)))][-1:]
+    if _is_a_list(header, later):
         return _NO_SEPARATOR
-    # The later lines are free of titles. A space separates only numbers, for class names have spaces too.
-    sample = [_squeezed(line, " ") for line in lines[len(lines) // 2 :][-10:]]
-    has_spaced_numbers = all(any(map(_is_number, line.split())) for line in sample)
-    has_decimal_commas = all(" " in line for line in sample) and all(
-        _is_number(word) and word[-1] != "," for word in " ".join(sample).split() if "," in word
-    )
-    candidates = list("\t;|" + "," * (not has_decimal_commas) + " " * has_spaced_numbers)
-    dialect = clevercsv.Detector().detect("".join(sample), candidates, method="consistency")
+    sample = _COMMA_IN_A_NUMBER.sub(r"\1.", _squeezed("".join(header + later), " "))
+    dialect = clevercsv.Detector().detect(sample, list(_SEPARATORS), method="consistency")
     return (dialect and dialect.delimiter) or _NO_SEPARATOR
+
+
+def _is_a_list(header: list[str], rows: list[str]) -> bool:
+    """One column of scores such as `0,9`, or of classes such as `white shark`. CleverCSV would split both."""
+    if header and re.fullmatch(r"\w+\n", header[0]) and all(map(_is_number, rows)):
+        return True
+    has_numbers = all(any(map(_is_number, row.split())) for row in rows)
+    return not has_numbers and set("".join(rows)).intersection(_SEPARATORS) <= {" "}
 
 
 def _find_header(rows: list[list[str]], is_heading: Callable[[str], bool]) -> tuple[list[str], int]:
@@ -266,7 +264,7 @@ def _find_header(rows: list[list[str]], is_heading: Callable[[str], bool]) -> tu
 def _rows(lines: Iterable[str], separator: str, offset: int = 0) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=separator)
     try:
-        yield from ((offset + reader.line_num, cells) for cells in reader if not _is_blank("".join(cells)))
+        yield from ((offset + reader.line_num, cells) for cells in reader if cells)
     except csv.Error as error:
         raise UserError(f"Near line {offset + reader.line_num}: {error}. Look for an open quote.") from error
 
@@ -283,8 +281,9 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max((index for index, cell in enumerate(cells) if cell), default=0) + 1]
 
 
-def _is_blank(text: str) -> bool:
-    return not text.strip(" \t\n\xa0,;|") or text.startswith("```")
+def _emptied(lines: str) -> str:
+    """The parsers skip an empty line, and it still counts in the line numbers of messages."""
+    return _BLANK.sub("", lines)
 
 
 def _is_number(cell: str) -> bool:

@@ -69,8 +69,12 @@ SAME = {
     "savetxt": "# " + table(NUMBERED | {"label": [f"{label:.18e}" for label in LABELS]}, " "),
     "no header": headless(NUMBERED),
     "spaces and decimal commas": table(NUMBERED, " ").replace(".", ","),
+    "the same, without a header": headless(NUMBERED, " ").replace(".", ","),
+    "the same, with quotes": re.sub(r"\S+", r'"\g<0>"', table(NUMBERED, " ").replace(".", ",")),
+    "copied from Markdown": f"```csv\n{CLEAN}```\n",
+    "code in a cell": table({"text": ['"Run\n```sh\nls\n \n```"'] * 30} | NUMBERED),
     "title": "Model 7, test set\nExported,2024\n\n" + CLEAN,
-    "empty rows": CLEAN.replace("\n", "\n\n,,,\n", 3),
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n", 3) + ' \n,\n"","","",""',
     "typographic minus": CLEAN.replace("-", "−"),
     "old Mac": CLEAN.replace("\n", "\r"),
     "other columns": table({"file": ["a b.png"] * 30, "loss": LOGITS[:, 0], **NUMBERED, "pred": LABELS}),
@@ -137,6 +141,11 @@ def test_a_table_past_the_limit_is_refused(read, monkeypatch):
         read(CLEAN + "1,2,3,0\n" * 171)
 
 
+def test_a_late_cell_that_is_no_plain_number_matters_only_in_a_score(read):
+    rows = table({"loss": LOGITS[:, 0]} | NUMBERED) + "0.5,1.5,2.5,3.5,2\n" * 300_000
+    assert read(rows + " \nn/a,−1.5,2.5,3.5,2\n").test.correct[30:].tolist() == [True] * 300_001
+
+
 def test_numbered_columns_are_ordered_by_number(read):
     logits, labels = simulate(60, 12)
     model = read(table(dict(sorted(named("logit_", logits).items())) | {"label": labels}))
@@ -150,6 +159,7 @@ def test_numbered_columns_are_ordered_by_number(read):
         (table(named("", LOGITS)), table({"": range(30), "0": LABELS})),
         (table({"": range(30)} | named("", LOGITS)), table({'""': range(1, 31), '"x"': LABELS})),
         (table(BY_NAME), headless({"": NAMES[LABELS]})),
+        (headless(named("", LOGITS), " ").replace(".", ","), headless({"": LABELS})),
         (table(BY_NAME), table({"animal": NAMES[LABELS]})),
         (table(named("logit_", LOGITS)), headless(named("", np.eye(3, dtype=int)[LABELS]))),
     ],

@@ -3,9 +3,9 @@ from .calibration.temperature import fit_temperature as fit_temperature
 from .commands.evaluate import evaluate as evaluate
 from .config.defaults import default_config as default_config
 from .config.loading import load_config as load_config
-from .evaluation.calibrating import calibration_report as calibration_report
-from .evaluation.calibrating import fit_calibrator as fit_calibrator
-from .evaluation.judging import compare_models as compare_models
+from .evaluation.calibrated_model import calibration_report as calibration_report
+from .evaluation.calibrated_model import fit_calibrator as fit_calibrator
+from .evaluation.saved_predictions import compare_models as compare_models
 from .methods.interface import Method as Method
 from .methods.interface import Pairing as Pairing
 from .methods.interface import Pairs as Pairs
@@ -18,9 +18,9 @@ from .methods.mixing import mit_forward as mit_forward
 from .methods.mixing import mix as mix
 from .methods.pairing import random_partners as random_partners
 from .methods.presets import register_preset as register_preset
-from .predictions.fitted import load_calibrator as load_calibrator
+from .predictions.fitted_calibrator import load_calibrator as load_calibrator
+from .runs.first_weights import load_pretrained as load_pretrained
 from .runs.running import train as train
-from .runs.starting import load_pretrained as load_pretrained
 from .runs.trained import load_run as load_run
 from .training.optimizers import register_optimizer as register_optimizer
 from .version import __version__ as __version__

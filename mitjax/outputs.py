@@ -50,12 +50,13 @@ class Output:
 class Outputs:
     """The files that one command writes. It claims them all before its work starts.
 
-    `inputs` are the files that it reads, and the folders that it searches. Runs need not be among them.
+    `inputs` are the files and the runs that it reads, and the folders that it searches.
     """
 
     def __init__(self, inputs: Iterable[Name | None] = ()) -> None:
         self._inputs = [name for name in inputs if name and not is_remote(name)]
-        self._claimed: set[str] = set()
+        self._files: set[Path] = set()
+        self._folders: set[Path] = set()
 
     def claim(
         self,
@@ -92,9 +93,12 @@ class Outputs:
             raise UserError(
                 f"Cannot write {name}: {error.strerror or error}. Choose another name."
             ) from error
-        if (key := str(output.target).casefold()) in self._claimed:
+        # Some disks ignore letter case.
+        file = Path(str(output.target).casefold())
+        if file in self._folders or self._files & {file, *file.parents}:
             raise UserError(f"Two outputs would both be written to {path}. Give each its own name.")
-        self._claimed.add(key)
+        self._files.add(file)
+        self._folders.update(file.parents)
         return output
 
     def _check_replaceable(self, path: Path, is_ours: Callable[[Path], bool], is_named: bool) -> None:
@@ -168,9 +172,12 @@ def _check_folder(output: Output, may_create: bool) -> None:
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
-    """Follows links, but not in circles."""
+    """Follows links, but not in circles. Of a run, only its parts count."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
+        if parent == str(folder) and run_files.is_run(folder):
+            for entries in (folders, names):
+                entries[:] = [name for name in entries if name in run_files.PARTS]
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
         else:

@@ -39,7 +39,7 @@ def run_that_owns(path: Path) -> Path | None:
     """
     for part in (path, *path.parents):
         # Some disks ignore letter case.
-        if part.name.casefold() in PARTS and _is_run(part.parent):
+        if part.name.casefold() in PARTS and is_run(part.parent):
             return part.parent
         # A run may link to checkpoints on another disk.
         if _is_checkpoint(part):
@@ -47,7 +47,7 @@ def run_that_owns(path: Path) -> Path | None:
     return None
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     """Any one sign is enough, since a run may be stopped or damaged. Other programs use the same names."""
     return (
         _is_record(folder / CONFIG)

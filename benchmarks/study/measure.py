@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from mitjax.calibration.metrics import separation
 from mitjax.calibration.predictions import from_logits
-from mitjax.calibration.unknown import separation
-from mitjax.evaluation.scoring import average
+from mitjax.evaluation.ensemble import average
 from mitjax.predictions.reader import load
 from mitjax.reporting.digest import Digest
 

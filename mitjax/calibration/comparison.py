@@ -1,4 +1,4 @@
-"""Whether one model really beats another, as `compare --json` holds it and as a table."""
+"""Whether one model really beats another, as `compare --json` holds it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from mitjax.calibration import checks
-from mitjax.calibration.intervals import MIN_ROWS, judge_all
+from mitjax.calibration.assessment import masked_label_warnings
+from mitjax.calibration.intervals import MIN_ROWS, Estimate, judge_all, resample
 from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.policy import fit_warnings
 from mitjax.calibration.predictions import ModelPredictions, Predictions
-from mitjax.calibration.resampling import Estimate, resample
-from mitjax.calibration.summary import masked_label_warnings
 from mitjax.errors import UserError
 
 _FEW_MISTAKES = 10

@@ -1,16 +1,36 @@
-"""A 95% interval and a verdict for the difference between two models."""
+"""A 95% interval and a verdict for the difference between two models, from their figures on resampled rows.
 
+A resample only gives each row a new share of the whole. The rows' values are computed once, at a few dozen
+temperatures (the knots), so no resample touches the logits.
+"""
+
+import bisect
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
-from mitjax.calibration.metrics import Metric, compared_metrics
-from mitjax.calibration.resampling import Estimate
+from mitjax.calibration import temperature
+from mitjax.calibration.metrics import AFTER, BEFORE, Metric, compared_metrics
+from mitjax.calibration.predictions import HUGE, Predictions, Rows, TopLabel
 
+NUM_RESAMPLES = 500
 MIN_ROWS = 30
+
+_NUM_KNOTS = 49
+# The temperature rests on the validation mistakes. With fewer, plain resamples often hold hardly any.
+_MISTAKES_TO_RESAMPLE = 20
+
+
+class Estimate(NamedTuple):
+    value: float
+    resampled: np.ndarray  # entry r comes from the same test rows for every model
+    floor: float = 0.0  # what the value would be by chance alone, for an ECE
 
 
 def judge_all(
@@ -66,3 +86,79 @@ def _half_width(a: Sequence[Estimate], b: Sequence[Estimate], num_rows: int) -> 
     variance = max(shared_variance, 0) + seed_variance
     degrees_of_freedom = variance**2 / uncertainty  # Welch and Satterthwaite's
     return float(max(rows_alone, stdtrit(degrees_of_freedom, 0.975) * math.sqrt(variance)))
+
+
+def resample(
+    test: TopLabel, val: Predictions | None, num_bins: int
+) -> tuple[dict[str, Estimate], float | None]:
+    """The compared metrics that the input can give, and the temperature."""
+    before = test.rows(num_bins)
+    estimates = _estimates(BEFORE, before, itertools.repeat(before))
+    if val is None or not isinstance(test, Predictions):
+        return estimates, None
+    fitted = temperature.fit(val.gaps, val.labels)
+    after = test.calibrated_rows(functools.partial(temperature.apply, fitted), num_bins)
+    return estimates | _estimates(AFTER, after, _rows_at_refits(test, val, fitted, num_bins)), fitted
+
+
+def _estimates(prefix: str, whole: Rows, for_each_resample: Iterable[Rows]) -> dict[str, Estimate]:
+    metrics = compared_metrics(prefix)
+    with np.errstate(over="ignore", invalid="ignore"):
+        draws = [
+            [metric.measure(rows._replace(shares=shares)) for metric in metrics.values()]
+            for rows, shares in zip(for_each_resample, _row_shares(len(whole.correct), seed=0), strict=False)
+        ]
+    return {
+        key: Estimate(value, resampled, metric.floor(whole))
+        for (key, metric), resampled in zip(metrics.items(), np.array(draws, float).T, strict=True)
+        if (value := metric.measure(whole)) is not None and (np.abs(resampled) < HUGE).all()
+    }
+
+
+def _rows_at_refits(test: Predictions, val: Predictions, fitted: float, num_bins: int) -> Iterator[Rows]:
+    """The test rows at each refitted temperature, interpolated between the two nearest knots."""
+    knots = log_temperature_knots(val, fitted)
+    at_knot = functools.cache(lambda knot: np.log(test.confidence_at(math.exp(knots[knot]))))
+    for refit in refitted_log_temperatures(val, knots):
+        position = np.interp(refit, knots, np.arange(_NUM_KNOTS))
+        below = min(int(position), _NUM_KNOTS - 2)
+        log_confidence = at_knot(below) + (position - below) * (at_knot(below + 1) - at_knot(below))
+        nll = -log_confidence - test.label_gaps / math.exp(refit)
+        yield Rows(test.correct, np.exp(log_confidence), num_bins, nll)
+
+
+def refitted_log_temperatures(val: Predictions, knots: np.ndarray) -> np.ndarray:
+    """For each resample of the validation rows, the log T at which NLL's slope crosses 0."""
+    row_slopes = functools.cache(lambda knot: val.nll_slopes(math.exp(knot)))
+
+    def root(shares: np.ndarray) -> float:
+        slope = functools.cache(lambda knot: np.einsum("i,i", shares, row_slopes(knot)))
+        above = bisect.bisect_left(knots, 0.0, key=slope)
+        around = knots[max(above - 1, 0) : above + 1]
+        return np.interp(0, [slope(knot) for knot in around], around)
+
+    # Models with the same validation labels get the same resamples; others get independent ones.
+    seed = 1 + zlib.crc32(val.labels.tobytes())
+    has_enough = np.count_nonzero(~val.correct) >= _MISTAKES_TO_RESAMPLE
+    return np.array(
+        [root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), seed)]
+    )
+
+
+def log_temperature_knots(val: Predictions, fitted: float) -> np.ndarray:
+    """The values of log T at which rows are computed: close together near the fit, where most refits land."""
+    reach = np.arcsinh(np.log(np.divide(temperature.bounds(val.gaps, val.labels), fitted)) / 0.02)
+    return math.log(fitted) + 0.02 * np.sinh(np.linspace(reach[0], reach[1], _NUM_KNOTS))
+
+
+def _row_shares(num_rows: int, seed: int) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(seed)
+    for _ in range(NUM_RESAMPLES):
+        yield np.bincount(random.integers(num_rows, size=num_rows), minlength=num_rows) / num_rows
+
+
+def _smooth_shares(num_rows: int, seed: int) -> Iterator[np.ndarray]:
+    """Rubin's Bayesian bootstrap. It drops no row, so no refit loses every mistake and runs to its bound."""
+    random = np.random.default_rng(seed)
+    for _ in range(NUM_RESAMPLES):
+        yield random.dirichlet(np.ones(num_rows))

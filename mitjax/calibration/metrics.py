@@ -13,6 +13,8 @@ from mitjax.calibration.predictions import Rows
 # A metric's key before calibration is its name. After it, the key has this prefix.
 BEFORE, AFTER = "", "calibrated_"
 
+_KNOWN_ACCEPTED_PERCENT = 95
+
 
 class Unit(enum.Enum):
     RATE = "a fraction in files, and a percentage in tables"
@@ -111,8 +113,8 @@ METRICS = {
 }
 
 
-def measure_all(rows: Rows, prefix: str = BEFORE) -> dict[str, float | None]:
-    return {prefix + name: metric.measure(rows) for name, metric in METRICS.items()}
+def measure_all(rows: Rows) -> dict[str, float | None]:
+    return {name: metric.measure(rows) for name, metric in METRICS.items()}
 
 
 def compared_metrics(*prefixes: str) -> dict[str, Metric]:
@@ -124,3 +126,24 @@ def compared_metrics(*prefixes: str) -> dict[str, Metric]:
         for name, metric in rates_first
         if prefix in metric.compared
     }
+
+
+def separation(known: np.ndarray, unknown: np.ndarray) -> dict[str, float]:
+    """How well confidence tells images of the known classes, which are the positives, from those of none.
+
+    Gives AUROC with DeLong's standard error, and the share of unknown images accepted with 95% of known ones.
+    """
+    known, unknown = np.sort(known), np.sort(unknown)
+    wins, losses = _share_below(known, unknown), _share_below(unknown, known)
+    threshold = known[len(known) * (100 - _KNOWN_ACCEPTED_PERCENT) // 100]
+    variance = sum(each.var() / max(len(each) - 1, 1) for each in (wins, losses))
+    return {
+        "auroc": float(wins.mean()),
+        "auroc_standard_error": float(np.sqrt(variance)),
+        "fpr95": float(np.mean(unknown >= threshold)),
+    }
+
+
+def _share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A tie counts half."""
+    return (others.searchsorted(values, "left") + others.searchsorted(values, "right")) / (2 * len(others))

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mitjax.calibration import abstention, conformal, ranking
+from mitjax.calibration import abstention, calibrators, conformal
 from mitjax.calibration.abstention import AcceptRule
-from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.calibration.calibrators import CALIBRATORS, Ranking
 from mitjax.calibration.classes import names_of, scarce_class_warnings, with_fewer_rows
 from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.predictions import Predictions
-from mitjax.calibration.ranking import Ranking
 from mitjax.errors import UserError, unknown
 from mitjax.text import shortlist
 
@@ -21,7 +20,7 @@ AUTO = "auto"
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class PolicyOptions:
     """What a user asks for. With no method named, it is the temperature."""
 
     method: str | None = None
@@ -60,11 +59,11 @@ class Policy(NamedTuple):
         return CALIBRATORS[self.method].apply(self.parameters, scores)
 
 
-def fit_policy(val: Predictions, request: Request, class_names: Sequence[str] | None = None) -> Policy:
+def fit_policy(val: Predictions, options: PolicyOptions, class_names: Sequence[str] | None = None) -> Policy:
     names = names_of(class_names, val.num_classes)
     scarce = scarce_class_warnings(val, names)
-    if request.coverage is None and request.max_error is None:
-        policy = _fit_calibrator(val, request.method)
+    if options.coverage is None and options.max_error is None:
+        policy = _fit_calibrator(val, options.method)
         return policy._replace(warnings=[*policy.warnings, *scarce])
     if len(val) < 2:
         raise UserError("One validation row cannot both fit a calibrator and set a threshold. Give more.")
@@ -72,19 +71,19 @@ def fit_policy(val: Predictions, request: Request, class_names: Sequence[str] | 
     # The guarantees hold only for rows that neither fitted nor chose the calibrator.
     order = np.random.default_rng(0).permutation(len(val))
     fitting, kept = val.take(order[: len(val) // 2]), val.take(order[len(val) // 2 :])
-    policy = _fit_calibrator(fitting, request.method)
+    policy = _fit_calibrator(fitting, options.method)
     warnings = [*policy.warnings, *scarce]
-    if request.coverage is not None:
-        rows = val if request.method == "none" else kept
+    if options.coverage is not None:
+        rows = val if options.method == "none" else kept
         true_probabilities = np.exp(-rows.calibrated_nll(policy.log_probabilities))
         set_rule = conformal.fit_sets(
-            true_probabilities, rows.labels, val.num_classes, float(request.coverage), bool(request.per_class)
+            true_probabilities, rows.labels, val.num_classes, float(options.coverage), bool(options.per_class)
         )
         policy = policy._replace(set_rule=set_rule)
         warnings += _set_warnings(set_rule, rows, len(val), names)
-    if request.max_error is not None:
+    if options.max_error is not None:
         proposing, testing = (part.calibrated_rows(policy.log_probabilities, 1) for part in (fitting, kept))
-        accept_rule = abstention.fit_threshold(proposing, testing, float(request.max_error))
+        accept_rule = abstention.fit_threshold(proposing, testing, float(options.max_error))
         policy = policy._replace(accept_rule=accept_rule)
         if accept_rule.threshold is None:
             needed = abstention.rows_needed(
@@ -107,17 +106,17 @@ def fit_warnings(method: str, parameters: Any, val: Predictions) -> list[str]:
 def too_few_rows(val: Predictions) -> str:
     return (
         f"The rows are too few to fit a calibrator well: {len(val):,} rows with {np.sum(~val.correct):,} "
-        f"wrong, where it takes at least {ranking.MIN_ROWS} with {ranking.MIN_MISTAKES} wrong. Hold out "
-        "more validation rows."
+        f"wrong, where it takes at least {calibrators.MIN_ROWS} with {calibrators.MIN_MISTAKES} wrong. Hold "
+        "out more validation rows."
     )
 
 
 def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
-    method, ranked, is_few = asked or "temperature", None, not ranking.has_enough_rows(val)
+    method, ranked, is_few = asked or "temperature", None, not calibrators.has_enough_rows(val)
     if asked == AUTO and is_few:
         method = "none" if val.correct.all() else "temperature"
     elif asked == AUTO:
-        ranked = ranking.rank(val)
+        ranked = calibrators.rank(val)
         method = ranked.chosen()
     parameters = CALIBRATORS[method].fit(val.gaps, val.labels)
     warnings = fit_warnings(method, parameters, val)
@@ -155,3 +154,6 @@ def _no_threshold(max_error: float, n_val: int, needed: int | None) -> str:
         f"so every row is deferred. With no mistake at all it would take {least:,} accepted rows, from the "
         f"half of the validation rows that sets the threshold: at least {2 * least:,} in all. {remedy}"
     )
+
+
+Request = PolicyOptions

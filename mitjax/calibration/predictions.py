@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mitjax.calibration import checks
-from mitjax.calibration.classwise import ClassBins
+from mitjax.calibration.bins import ClassBins
 from mitjax.errors import UserError
 
 # A probability of 0 is usually a small one that was rounded. Taken literally it would make NLL infinite.

@@ -1,4 +1,7 @@
-"""Temperature scaling (Guo et al., 2017): softmax(scores / T), with the T of the lowest validation NLL."""
+"""Temperature scaling (Guo et al., 2017): softmax(scores / T).
+
+Ours is the T of the lowest validation NLL. The paper's is the one on a fixed grid with the lowest ECE.
+"""
 
 import functools
 from typing import Any
@@ -6,10 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitjax.calibration import checks
-from mitjax.calibration.predictions import from_logits, log_softmax
+from mitjax.calibration import bins, checks
+from mitjax.calibration.predictions import Predictions, from_logits, log_softmax
+
+PAPER_GRID = np.arange(1, 500) / 100
 
 _SAMPLE_VALUES, _SAMPLE_ROWS = 2**20, 1000
+_KNOTS = np.geomspace(PAPER_GRID[0], PAPER_GRID[-1], 64)
+_BLOCK_ROWS = 4096
 
 
 def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
@@ -95,3 +102,37 @@ def _curvature(scores: np.ndarray, sharpness: float) -> float:
 
 def _sharpened(sharpness: Any, scores: Any, unit: float) -> Any:
     return scores * (sharpness / unit)
+
+
+def grid_warnings(on_grid: float | None, fitted: float | None) -> list[str]:
+    if on_grid is None or fitted is None or (on_grid not in PAPER_GRID[[0, -1]] and fitted <= PAPER_GRID[-1]):
+        return []
+    return [
+        f"The paper's grid runs from {PAPER_GRID[0]} to {PAPER_GRID[-1]}, and the best temperature may "
+        f"lie beyond it. The paper's temperature, {on_grid}, is only the best on that grid."
+    ]
+
+
+def lowest_ece_on_grid(predictions: Predictions, num_bins: int) -> tuple[float, float]:
+    """The first temperature of the grid with the lowest ECE, and that ECE."""
+    estimates = _estimated_eces(predictions, num_bins)
+    # The margin allows for the estimate's error, and for a row that it moves across a bin's edge.
+    candidates = PAPER_GRID[estimates <= estimates.min() + 1e-5 + 2 / len(predictions)]
+    errors = [bins.ece(predictions.confidence_at(t), predictions.correct, num_bins) for t in candidates]
+    return float(candidates[np.argmin(errors)]), min(errors)
+
+
+def _estimated_eces(predictions: Predictions, num_bins: int) -> np.ndarray:
+    """Log confidence is smooth in log T, so 64 passes over the logits stand in for the grid's 499."""
+    from scipy.interpolate import make_interp_spline  # Slow to import, and training needs it only at the end.
+
+    spline = make_interp_spline(np.log(_KNOTS), np.eye(len(_KNOTS)), k=5)(np.log(PAPER_GRID))
+    offsets = num_bins * np.arange(len(PAPER_GRID))[:, None]
+    gaps = np.zeros(len(PAPER_GRID) * num_bins)
+    for start in range(0, len(predictions), _BLOCK_ROWS):
+        block = predictions.take(slice(start, start + _BLOCK_ROWS))
+        at_knots = np.log([block.confidence_at(knot) for knot in _KNOTS])
+        confidence = np.exp(np.minimum(spline @ at_knots, 0))
+        cells = bins.equal_width_bins(confidence, num_bins) + offsets
+        gaps += np.bincount(cells.ravel(), (block.correct - confidence).ravel(), len(gaps))
+    return np.abs(gaps).reshape(-1, num_bins).sum(axis=1) / len(predictions)

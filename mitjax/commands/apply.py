@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mitjax import console
 from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_hint_options, hint_keywords
-from mitjax.evaluation import judging
+from mitjax.evaluation.saved_predictions import find_one
 from mitjax.exit_status import exit_status
 from mitjax.outputs import Outputs
 from mitjax.predictions import score_files
@@ -26,9 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _apply(args: argparse.Namespace) -> None:
     calibrator = open_calibrator(args.calibrator)
-    source = judging.single_source(args.scores)
-    out = Outputs([args.calibrator, str(source)]).claim(args.out, score_files.DECISION_SUFFIXES)
-    scores = calibrator.read(source, Hints(**hint_keywords(args)))
+    saved = find_one(args.scores)
+    out = Outputs([args.calibrator, *saved.inputs()]).claim(args.out, score_files.DECISION_SUFFIXES)
+    scores = calibrator.read(saved.source, Hints(**hint_keywords(args)))
     console.note(scores.assumed)
     for warning in calibrator.warnings:
         console.warn(warning)

@@ -2,31 +2,31 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mitjax import console
 from mitjax.calibration import checks
 from mitjax.calibration.calibrators import CALIBRATORS
-from mitjax.calibration.policy import AUTO, Request
+from mitjax.calibration.policy import AUTO, PolicyOptions
 from mitjax.calibration.predictions import ModelPredictions, Predictions
-from mitjax.commands import outputs
 from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
 from mitjax.errors import UserError
-from mitjax.evaluation import judging
-from mitjax.evaluation.calibrating import Calibration, calibrate
+from mitjax.evaluation.calibrated_model import CalibratedModel, calibrate
+from mitjax.evaluation.saved_predictions import find_one
 from mitjax.exit_status import exit_status
-from mitjax.files import user_path, write_atomically
-from mitjax.predictions import writing
-from mitjax.predictions.load import Hints
-from mitjax.reporting.terminal import format_summary
-from mitjax.text import printable
+from mitjax.outputs import PAGE_SUFFIXES, PLOT_SUFFIXES, Output, Outputs
+from mitjax.predictions import score_files
+from mitjax.predictions.question import Hints
+from mitjax.predictions.reader import load
+from mitjax.reporting import findings, renderers
+from mitjax.reporting.blocks import Items
 
-_OUTPUTS = {
+_SUFFIXES = {
     "save": (".json",),
-    "out": (".html", ".htm"),
-    "plot": outputs.PLOT_SUFFIXES,
-    "save_probabilities": writing.PROBABILITY_SUFFIXES,
+    "out": PAGE_SUFFIXES,
+    "plot": PLOT_SUFFIXES,
+    "save_probabilities": score_files.PROBABILITY_SUFFIXES,
 }
 
 
@@ -49,12 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--max-error", type=float, metavar="0.05", help="defer rows until the rest err at most this often")
 
     add = parser.add_argument_group("what to write").add_argument
-    add("--save", type=user_path, metavar="OUT.json", help="the calibrator, for `apply` and `predict`")
-    add("--out", type=user_path, metavar="OUT.html", help="a report in one file")
-    add("--plot", type=user_path, metavar="OUT.png", help="reliability diagrams (or .svg, .pdf)")
+    add("--save", metavar="OUT.json", help="the calibrator, for `apply` and `predict`")
+    add("--out", metavar="OUT.html", help="a report in one file")
+    add("--plot", metavar="OUT.png", help="reliability diagrams (or .svg, .pdf)")
     add(
         "--save-probabilities",
-        type=user_path,
         metavar="OUT.npz",
         help="the test rows' calibrated probabilities (or .npy, .csv)",
     )
@@ -64,58 +63,55 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _calibrate(args: argparse.Namespace) -> None:
     checks.check_num_bins(args.bins)
-    request = Request(args.calibrator, args.coverage, args.per_class, args.max_error)
-    sources = (args.predictions, args.labels, args.val, args.val_labels)
-    inputs = [file for source in sources if source is not None for file in judging.files_of(source)]
-    for flag, suffixes in _OUTPUTS.items():
-        if path := getattr(args, flag):
-            outputs.check_output(path, suffixes, inputs)
-    model = judging.load_model(*sources, Hints(**hint_keywords(args)))
+    options = PolicyOptions(args.calibrator, args.coverage, args.per_class, args.max_error)
+    saved, val = find_one(args.predictions), None if args.val is None else find_one(args.val)
+    outputs = Outputs([*saved.inputs(), *(val.inputs() if val else ()), args.labels, args.val_labels])
+    files = {
+        flag: outputs.claim(name, suffixes)
+        for flag, suffixes in _SUFFIXES.items()
+        if (name := getattr(args, flag)) is not None
+    }
+    hints = Hints(**hint_keywords(args))
+    model = load(saved.source, args.labels, val.source if val else None, args.val_labels, hints)
     if args.save_probabilities and model.val is None:
         raise UserError(
             " ".join(["There are no calibrated probabilities to save.", *model.warnings, _advice(model)])
         )
 
-    run, origin = judging.run_of(args.predictions), judging.origin_of(args.predictions)
-    result = calibrate(
-        model, request, args.bins, run, origin=origin, must_fit=bool(args.save), must_rank=bool(args.out)
-    )
-    context = "\n".join(model.assumed if result.calibrator else [*model.assumed, _advice(model)])
+    result = calibrate(saved, model, options, args.bins, must_fit=bool(args.save), must_rank=bool(args.out))
+    context = model.assumed if result.calibrator else [*model.assumed, _advice(model)]
     if args.json:
-        console.note(context)
+        console.note("\n".join(context))
     for warning in result.summary["warnings"]:
         console.warn(warning)
     # Files first, so that a reader who leaves early, as `head` does, costs none of them.
-    _write_files(args, result)
+    _write_files(files, result)
     if args.json:
         print(json.dumps(result.summary, indent=2))
     else:
-        print(
-            f"{printable(context)}\n\n{format_summary(result.summary, shows_ranking=request.method == AUTO)}"
-        )
+        figures = findings.compose(result.summary, shows_ranking=options.method == AUTO)
+        print(renderers.terminal([Items(context, are_sentences=False), *figures]))
 
 
-def _write_files(args: argparse.Namespace, result: Calibration) -> None:
+def _write_files(files: Mapping[str, Output], result: CalibratedModel) -> None:
     model, calibrator = result.model, result.calibrator
-    if args.save and calibrator:
-        calibrator.save(args.save)
-    if args.save_probabilities and calibrator and isinstance(model.test, Predictions):
+    if (file := files.get("save")) and calibrator:
+        file.write(calibrator.to_text().encode())
+    if (file := files.get("save_probabilities")) and calibrator and isinstance(model.test, Predictions):
         probabilities = model.test.calibrated_probabilities(calibrator.policy.log_probabilities)
-        writing.save_probabilities(
-            args.save_probabilities, probabilities, model.test.labels, model.class_names, model.ids
-        )
+        score_files.write_probabilities(file, probabilities, model.test.labels, model.class_names, model.ids)
     # Matplotlib takes half a second to import.
-    if args.plot:
+    if file := files.get("plot"):
         from mitjax.calibration import plots
 
-        figure = plots.reliability_figure(result.stages, calibrator.policy if calibrator else None)
-        write_atomically(args.plot, plots.render(figure, args.plot.suffix[1:].lower()))
-    if args.out:
-        from mitjax.reporting import formats, model_report
+        figure = plots.reliability_figure(result.stages, result.assessment.policy)
+        file.write(plots.render(figure, file.suffix[1:]))
+    if file := files.get("out"):
+        from mitjax.reporting import model_report
 
-        write_atomically(args.out, formats.page(model_report.compose(result)).encode())
-    for path in filter(None, (getattr(args, flag) for flag in _OUTPUTS)):
-        console.note(f"Wrote {path}.")
+        file.write(renderers.html(model_report.compose(result)).encode())
+    for file in files.values():
+        console.note(f"Wrote {file}.")
 
 
 def _advice(model: ModelPredictions) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mitjax import console
 from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
-from mitjax.evaluation.judging import compare_models
+from mitjax.evaluation.saved_predictions import compare_models
 from mitjax.exit_status import exit_status
 from mitjax.reporting import comparison_report, renderers
 

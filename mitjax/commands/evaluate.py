@@ -4,21 +4,24 @@ import argparse
 import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mitjax import console
-from mitjax.commands import outputs
 from mitjax.commands.common import make_parser
 from mitjax.errors import UserError
-from mitjax.evaluation.request import Request, find_runs, named_paths
+from mitjax.evaluation.task import EvaluationTask, find_runs, named_paths
 from mitjax.exit_status import exit_status
-from mitjax.files import user_path, write_atomically
-from mitjax.predictions.fitted import FittedCalibrator, open_calibrator
-from mitjax.reporting import evaluation_report
-from mitjax.reporting.terminal import format_blocks
+from mitjax.files import user_path
+from mitjax.outputs import PAGE_SUFFIXES, Output, Outputs
+from mitjax.predictions.fitted_calibrator import FittedCalibrator, open_calibrator
+from mitjax.reporting import evaluation_report, renderers
 
 PathLike = str | os.PathLike[str]
+
+
+class _Files(NamedTuple):
+    logits: dict[str, Output]
+    page: Output | None
 
 
 def evaluate(
@@ -39,8 +42,8 @@ def evaluate(
         result = mitjax.evaluate("runs/pets", data={"night": "photos/night"}, corruptions=True)
         result["sets"]["night"]["calibrated_ece"]
     """
-    request = _request(runs, data, unknown, corruptions, mixup_inference, calibrator)
-    return _evaluate(request, *_destinations(request, save, out))
+    task = _task(runs, data, unknown, corruptions, mixup_inference, calibrator)
+    return _evaluate(task, _claim(task, save, out))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,14 +76,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> None:
     data, unknown = map(_split_pairs, (args.data, args.unknown))
-    request = _request(args.runs, data, unknown, args.corruptions, args.mixup_inference, args.calibrator)
-    destinations = _destinations(request, args.save, args.out)
+    task = _task(args.runs, data, unknown, args.corruptions, args.mixup_inference, args.calibrator)
+    files = _claim(task, args.save, args.out)
     # JAX loads only now, so that mistakes are answered quickly.
-    from mitjax.training import compilation_cache
+    from mitjax.training import process
 
-    compilation_cache.use_cache()
-    result = _evaluate(request, *destinations)
-    print(json.dumps(result, indent=2) if args.json else format_blocks(evaluation_report.tables(result)))
+    process.use_compilation_cache()
+    result = _evaluate(task, files)
+    print(json.dumps(result, indent=2) if args.json else renderers.terminal(evaluation_report.tables(result)))
 
 
 def _split_pairs(pairs: Sequence[str]) -> dict[str, str]:
@@ -94,45 +97,33 @@ def _split_pairs(pairs: Sequence[str]) -> dict[str, str]:
     return paths
 
 
-def _request(
+def _task(
     runs: Any, data: Any, unknown: Any, corruptions: bool, partners: int | None, calibrator: Any
-) -> Request:
+) -> EvaluationTask:
     if not isinstance(calibrator, FittedCalibrator | None):
         calibrator = open_calibrator(calibrator)
-    return Request(
+    return EvaluationTask(
         find_runs(runs), named_paths(data), named_paths(unknown), corruptions, partners, calibrator
     )
 
 
-def _destinations(
-    request: Request, save: PathLike | None, out: PathLike | None
-) -> tuple[Path | None, Path | None]:
-    folder, page = (None if path is None else user_path(path) for path in (save, out))
-    inputs, files = list(map(str, request.paths.values())), [page] if page else []
-    files += [folder / f"{name}.npz" for name in request.names] if folder else []
-    for file in files:
-        outputs.check_output(
-            file, (".html", ".htm") if file is page else (".npz",), inputs, may_create=file.parent == folder
-        )
-        for run in request.runs:
-            if file.exists() and not run.is_remote and file.resolve().is_relative_to(run.path):
-                raise UserError(
-                    f"{file} is in the run {run}, and would be overwritten. Choose another place."
-                )
-    return folder, page
+def _claim(task: EvaluationTask, save: PathLike | None, out: PathLike | None) -> _Files:
+    outputs, page = Outputs([*task.paths.values(), *map(str, task.runs)]), None
+    if out is not None:
+        is_beside_logits = save is not None and user_path(out).parent == user_path(save)
+        page = outputs.claim(out, PAGE_SUFFIXES, may_create_folder=is_beside_logits)
+    return _Files({} if save is None else task.claim_logits(outputs, save), page)
 
 
-def _evaluate(request: Request, save: Path | None, out: Path | None) -> dict[str, Any]:
-    from mitjax.evaluation import job
+def _evaluate(task: EvaluationTask, files: _Files) -> dict[str, Any]:
+    from mitjax.evaluation import other_sets
 
-    result = job.evaluate(request, save)
+    result = other_sets.evaluate(task, files.logits)
     for warning in result["warnings"]:
         console.warn(warning)
-    if save:
-        console.note(f"Wrote the logits of each set to {save}.")
-    if out:
-        from mitjax.reporting import formats
-
-        write_atomically(out, formats.page(evaluation_report.compose(result)).encode())
-        console.note(f"Wrote {out}.")
+    if files.logits:
+        console.note(f"Wrote the logits of each set to {files.logits[task.names[0]].path.parent}.")
+    if files.page:
+        files.page.write(renderers.html(evaluation_report.compose(result)).encode())
+        console.note(f"Wrote {files.page}.")
     return result

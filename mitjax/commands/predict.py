@@ -44,7 +44,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     RunFolder(arguments.run).read_results()
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, and is {arguments.top}. Try --top 3.")
-    outputs, out = Outputs([arguments.calibrator, *arguments.inputs]), None
+    outputs, out = Outputs([arguments.run, arguments.calibrator, *arguments.inputs]), None
     if arguments.out is not None:
         out = outputs.claim(arguments.out, (".csv", ".json"), is_ours=answers.are_in)
     calibrator = None if arguments.calibrator is None else open_calibrator(arguments.calibrator)

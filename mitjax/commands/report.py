@@ -2,16 +2,20 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import PurePath
 
 from mitjax import console
 from mitjax.commands.common import make_parser
 from mitjax.errors import UserError, unknown
 from mitjax.exit_status import exit_status
-from mitjax.files import user_path, write_atomically
 from mitjax.text import printable
 
-_SUFFIXES = {"markdown": (".md", ".txt"), "csv": (".csv",), "latex": (".tex",), "html": (".html", ".htm")}
+_SUFFIXES = {
+    "markdown": (".md", ".markdown", ".txt"),
+    "csv": (".csv", ".txt"),
+    "latex": (".tex", ".txt"),
+    "html": (".html", ".htm"),
+}
 _MOST_PANELS = 20
 
 
@@ -32,59 +36,57 @@ def _parser() -> argparse.ArgumentParser:
 
 def _report(arguments: argparse.Namespace) -> None:
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
-    from mitjax.commands import outputs
-    from mitjax.reporting import document, formats, grouping, runs, spreadsheet
-    from mitjax.runs.folder import RUN_FILES, RunFolder
+    from mitjax.outputs import PLOT_SUFFIXES, Outputs
+    from mitjax.reporting import renderers, runs, sweep_report
+    from mitjax.reporting.kept_copy import KeptCopy
+    from mitjax.reporting.sections import Panel, make_sections
+    from mitjax.runs.folder import RunFolder
 
     root = RunFolder(arguments.folder)
-    out, figure = (None if name is None else user_path(name) for name in (arguments.out, arguments.figure))
-    chosen = arguments.format or _format_of(out)
-    for path, suffixes in ((out, None), (figure, outputs.PLOT_SUFFIXES)):
-        if path:
-            outputs.check_output(path, suffixes or [path.suffix.lower()], inputs=[])
-            if path.name in RUN_FILES and RunFolder(path.parent).holds_run():
-                raise UserError(f"{path} belongs to a run, and would be overwritten. Choose another name.")
-    if arguments.keep is not None:
-        runs.check_keep(root, arguments.keep)
+    stored, notes = runs.find_all(root)
+    chosen = arguments.format or _format_of(arguments.out or "")
+    outputs = Outputs(map(str, stored.values()))
+    out = None if arguments.out is None else outputs.claim(arguments.out, _fitting_suffixes(arguments.format))
+    figure = None if arguments.figure is None else outputs.claim(arguments.figure, PLOT_SUFFIXES)
+    copy = None if arguments.keep is None else KeptCopy(outputs, root, stored, arguments.keep)
 
-    found, notes = runs.read_all(root)
-    sections, repeats = grouping.make_sections(found)
-    notes, baseline = sorted(notes + repeats), arguments.against or "erm"
+    found, faults = runs.read_all(stored)
+    sections, repeats = make_sections(found)
+    notes, baseline = sorted(notes + faults + repeats), arguments.against or "erm"
     methods = dict.fromkeys(method for section in sections for method in section.methods)
     if arguments.against and baseline not in methods:
         raise unknown("method", baseline, methods)
-    plots = [document.Plots(section, backbone) for section in sections for backbone in section.backbones]
-    if figure and not 0 < len(plots) <= _MOST_PANELS:
+    panels = [Panel(section, backbone) for section in sections for backbone in section.backbones]
+    if figure and not 0 < len(panels) <= _MOST_PANELS:
         raise UserError(
-            f"--figure draws 1 to {_MOST_PANELS} backbones, and {root} has finished runs of {len(plots)}. "
+            f"--figure draws 1 to {_MOST_PANELS} backbones, and {root} has finished runs of {len(panels)}. "
             "Give another folder, or use --format html."
         )
 
-    writers = {"markdown": formats.markdown, "latex": formats.latex, "html": formats.page}
-    if chosen == "csv":
-        text = spreadsheet.to_csv(sections, notes, baseline)
-    else:
-        text = writers[chosen](document.compose(sections, notes, baseline))
+    text = getattr(renderers, chosen)(sweep_report.compose(sections, notes, baseline))
     files = {out: text.encode()} if out else {}
     if figure:
-        from mitjax.reporting import figures
-
-        files[figure] = figures.draw(plots, figure.suffix[1:].lower())
+        files[figure] = sweep_report.draw(panels, figure.suffix[1:])
     if not out:
         print(printable(text), end="")
-    for path, content in files.items():
-        write_atomically(path, content)
-        console.note(f"Wrote {path}.")
-    if arguments.keep is not None:
-        runs.keep(found, arguments.keep)
+    for file, content in files.items():
+        file.write(content)
+        console.note(f"Wrote {file}.")
+    if copy:
+        copy.write(found)
         console.note(f"Kept {len(found)} runs in {arguments.keep}.")
     if notes:
         console.warn(f"Runs that are unfinished or not fully counted: {len(notes)}. The report lists them.")
 
 
-def _format_of(out: Path | None) -> str:
-    suffix = out.suffix.lower() if out else ""
+def _format_of(out: str) -> str:
+    suffix = PurePath(out).suffix.lower()
     return next((name for name, suffixes in _SUFFIXES.items() if suffix in suffixes), "markdown")
+
+
+def _fitting_suffixes(chosen: str | None) -> Sequence[str]:
+    every = dict.fromkeys(suffix for suffixes in _SUFFIXES.values() for suffix in suffixes)
+    return _SUFFIXES[chosen] if chosen else list(every)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

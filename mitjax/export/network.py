@@ -1,14 +1,12 @@
 """A run's network in float32, and the facts that whoever serves it must know."""
 
-from typing import Any, NamedTuple
+import copy
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
-from mitjax.runs.folder import RunFolder
-from mitjax.runs.model_code import rebuild_model
-from mitjax.runs.trained import Run, as_config
+from mitjax.runs.trained import Run
 from mitjax.training import step
 from mitjax.version import __version__
 
@@ -24,22 +22,16 @@ _CROP = (
 )
 
 
-class Network(NamedTuple):
-    """`config` is the run's own, and names the dtype that it was trained in."""
-
-    config: ConfigDict
-    skeleton: step.Skeleton
-    weights: step.Weights
-
-
-def float32_network(folder: RunFolder, run: Run) -> Network:
+def float32_network(run: Run) -> tuple[step.Skeleton, step.Weights]:
     """Few runtimes compute in bfloat16, and none would round just as XLA does."""
-    config, (skeleton, weights) = run._config, run._network
-    if config.dtype != "float32":
-        wide = as_config(folder.read_config() | {"dtype": "float32"})
-        skeleton, template = step.split_model(rebuild_model(folder, wide, len(run.class_names)))
-        weights = jax.tree.map(lambda weight, like: jnp.asarray(weight, like.dtype), weights, template)
-    return Network(config, skeleton, weights)
+    if run.stored.config.dtype == "float32":
+        return run.network
+    wide = copy.deepcopy(run.stored.config)
+    wide.dtype = "float32"
+    skeleton, template = step.split_model(run.new_network(wide, len(run.class_names)))
+    return skeleton, jax.tree.map(
+        lambda weight, like: jnp.asarray(weight, like.dtype), run.network[1], template
+    )
 
 
 def description(run: Run) -> dict[str, Any]:

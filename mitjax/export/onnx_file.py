@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -15,10 +14,10 @@ from PIL import Image
 from mitjax.data.augmentation import Preprocessing
 from mitjax.errors import RunError, UserError, is_out_of_memory
 from mitjax.export.graph import Graph, tensor
-from mitjax.export.network import Network, description
+from mitjax.export.network import description, float32_network
 from mitjax.export.translation import translate
-from mitjax.files import write_atomically
-from mitjax.predictions.fitted import FittedCalibrator
+from mitjax.outputs import Output
+from mitjax.predictions.fitted_calibrator import FittedCalibrator
 from mitjax.runs.trained import Run
 from mitjax.training.step import make_classify
 from mitjax.version import __version__
@@ -39,18 +38,19 @@ class Check(NamedTuple):
     from_run: float
 
 
-def write(path: Path, run: Run, network: Network) -> Check:
-    preprocessing = Preprocessing.from_config(network.config.data)
-    classify = make_classify(network.skeleton, preprocessing)
-    content = _model(run, functools.partial(classify, network.weights)).SerializeToString()
+def write(out: Output, run: Run) -> Check:
+    config, (skeleton, weights) = run.stored.config, float32_network(run)
+    preprocessing = Preprocessing.from_config(config.data)
+    classify = make_classify(skeleton, preprocessing)
+    content = _model(run, functools.partial(classify, weights)).SerializeToString()
 
     images = _trial_images(run.image_size, preprocessing)
     outputs = _served(content, images)
     served = exact = _probabilities(run, run.logits, images)
-    if network.config.dtype != "float32":
-        exact = _probabilities(run, functools.partial(jax.jit(classify), network.weights), images)
-    _compare(outputs, exact, run.calibrator, is_own_model=bool(network.config.model.function))
-    write_atomically(path, content)
+    if config.dtype != "float32":
+        exact = _probabilities(run, functools.partial(jax.jit(classify), weights), images)
+    _compare(outputs, exact, run.calibrator, is_own_model=bool(config.model.function))
+    out.write(content)
     return Check(list(outputs), *(_gap(outputs["probabilities"], each) for each in (exact, served)))
 
 

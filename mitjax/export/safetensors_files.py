@@ -2,69 +2,77 @@
 
 import contextlib
 import json
-import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import safetensors.numpy
 
-from mitjax.config.defaults import flatten
 from mitjax.errors import UserError
 from mitjax.export.layouts import lay_out
-from mitjax.export.network import FORMAT, Network, description
-from mitjax.files import atomically
+from mitjax.export.network import FORMAT, description, float32_network
 from mitjax.models import hub
 from mitjax.models.catalogue import NETWORKS
-from mitjax.models.freezing import unwrapped
-from mitjax.runs.folder import RunFolder
+from mitjax.models.frozen import unwrapped
+from mitjax.outputs import Output, Outputs
+from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 
+# The file is in Transformers' form and has no mark of ours, so it is known by holding just these keys.
+_PREPROCESSOR_KEYS = frozenset(
+    {"image_processor_type", "size", "resample", "do_center_crop", "crop_size", "image_mean", "image_std"}
+)
 
-def check_model(folder: RunFolder) -> None:
-    if function := flatten(folder.read_config()).get("model.function"):
+
+class ExportFiles(NamedTuple):
+    weights: Output
+    card: Output
+    preprocessor: Output
+
+
+def claim(outputs: Outputs, weights: Output, run: StoredRun) -> ExportFiles:
+    """The only descriptions that may be replaced are those of an earlier export to the same name."""
+    if function := run.config.model.function:
         raise UserError(
-            f"Only mitjax's networks can be written as safetensors, and {folder} has its own model, "
+            f"Only mitjax's networks can be written as safetensors, and {run} has its own model, "
             f"{function}. Export it to ONNX: end --out in .onnx."
         )
+    card, preprocessor = map(weights.path.with_name, (hub.CARD, hub.PREPROCESSOR))
+
+    def is_our_card(path: Path) -> bool:
+        ours = json.loads(path.read_bytes())["mitjax"]
+        return (ours["format"], ours["weights"]) == (FORMAT, weights.path.name)
+
+    def is_our_preprocessor(path: Path) -> bool:
+        has_one = is_our_card(card) and "model_type" in json.loads(card.read_bytes())
+        return has_one and json.loads(path.read_bytes()).keys() == _PREPROCESSOR_KEYS
+
+    return ExportFiles(
+        weights,
+        outputs.claim(card, is_ours=is_our_card, may_create_folder=True),
+        outputs.claim(preprocessor, is_ours=is_our_preprocessor, may_create_folder=True),
+    )
 
 
-def check_folder_is_free(path: Path) -> None:
-    """The only descriptions that may be replaced are those of an earlier export to the same name."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        ours = json.loads(path.with_name(hub.CARD).read_bytes())["mitjax"]
-        if (ours["format"], ours["weights"]) == (FORMAT, path.name):
-            return
-    for file in map(path.with_name, (hub.CARD, hub.PREPROCESSOR)):
-        if file.exists():
-            raise UserError(
-                f"The weights need their own {hub.CARD} beside them, and {file} belongs to something else. "
-                "Export into a folder of its own."
-            )
-
-
-def write(path: Path, run: Run, network: Network) -> str | None:
+def write(files: ExportFiles, run: Run) -> str | None:
     """Returns what a reader of the files must be warned of."""
-    model = network.config.model
-    layout = lay_out(unwrapped(network.skeleton.for_evaluation(*network.weights)), run, network.config)
+    config, (skeleton, weights) = run.stored.config, float32_network(run)
+    layout = lay_out(unwrapped(skeleton.for_evaluation(*weights)), run, config)
     ours = description(run) | {
-        "weights": path.name,
-        "model": {key: model[key] for key in ("name", *NETWORKS[model.name].options)},
+        "weights": files.weights.path.name,
+        "model": {key: config.model[key] for key in ("name", *NETWORKS[config.model.name].options)},
         **layout.card.get("mitjax", {}),
-        "calibrator_file": _calibrator_file(run),
+        "calibrator_file": json.loads(run.calibrator.to_text()),
     }
-    descriptions = {hub.CARD: layout.card | {"mitjax": ours}, hub.PREPROCESSOR: layout.preprocessor}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as files:
-        for name, content in descriptions.items():
+    descriptions = {files.card: layout.card | {"mitjax": ours}, files.preprocessor: layout.preprocessor}
+    # None of the files changes until all are written.
+    with contextlib.ExitStack() as written:
+        for file, content in descriptions.items():
             if content:
-                file = files.enter_context(atomically(path.with_name(name)))
-                file.write_text(json.dumps(content, indent=2) + "\n")
-        file = files.enter_context(atomically(path))
-        file.write_bytes(safetensors.numpy.save(layout.tensors, {"format": "pt"}))
+                stream = written.enter_context(file.open())
+                stream.write(json.dumps(content, indent=2).encode() + b"\n")
+                stream.flush()
+        tensors = safetensors.numpy.save(layout.tensors, {"format": "pt"})
+        written.enter_context(files.weights.open()).write(tensors)
+    if not layout.preprocessor:  # An earlier export's would describe other weights.
+        files.preprocessor.path.unlink(missing_ok=True)
     return layout.warning
-
-
-def _calibrator_file(run: Run) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        run.calibrator.save(file := Path(scratch, "calibrator.json"))
-        return json.loads(file.read_bytes())

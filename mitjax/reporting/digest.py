@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from mitjax.calibration import bins
+from mitjax.calibration.bins import NUM_BINS
+from mitjax.calibration.intervals import NUM_RESAMPLES, Estimate, resample
 from mitjax.calibration.predictions import Predictions
-from mitjax.calibration.resampling import NUM_RESAMPLES, Estimate, resample
-from mitjax.calibration.summary import NUM_BINS
 
 TEMPERATURES = np.geomspace(0.25, 4, 49)
 # Resampled values are stored as whole numbers of this unit away from the value itself.

@@ -11,8 +11,7 @@ from mitjax.calibration import plots
 from mitjax.calibration.classes import names_of
 from mitjax.calibration.predictions import Rows
 from mitjax.errors import UserError
-from mitjax.evaluation.calibrating import Calibration
-from mitjax.evaluation.pictures import pictures_of_test_rows
+from mitjax.evaluation.calibrated_model import CalibratedModel
 from mitjax.reporting import figures, findings
 from mitjax.reporting.blocks import Block, Gallery, Heading, Items, Paragraph, Picture, Table
 from mitjax.text import percent
@@ -31,7 +30,7 @@ _GLOSSARY = [
 ]
 
 
-def compose(result: Calibration) -> Iterator[Block]:
+def compose(result: CalibratedModel) -> Iterator[Block]:
     summary = result.summary
     rows = result.stages[findings.last_stage(summary)]
     yield Heading(1, f"Calibration of {result.model.name}")
@@ -52,7 +51,7 @@ def compose(result: Calibration) -> Iterator[Block]:
     yield from (Heading(2, "How the input was read"), Items(summary["assumed"]))
 
 
-def _reliability(result: Calibration) -> Iterator[Block]:
+def _reliability(result: CalibratedModel) -> Iterator[Block]:
     yield Heading(2, "Reliability")
     yield Paragraph(
         "The rows are grouped by confidence. Points under the dashed line are overconfident, and points "
@@ -79,7 +78,7 @@ def _ranking(summary: findings.Summary) -> Iterator[Block]:
     yield findings.ranking_table(summary)
 
 
-def _risk(result: Calibration) -> Iterator[Block]:
+def _risk(result: CalibratedModel) -> Iterator[Block]:
     yield Heading(2, "Risk and coverage")
     yield Paragraph(
         "If only the most confident rows are accepted, and a person checks the rest, fewer mistakes get "
@@ -111,7 +110,7 @@ def _classes(summary: findings.Summary) -> Iterator[Block]:
     yield findings.class_table(summary)
 
 
-def _confusion(result: Calibration, rows: Rows) -> Iterator[Block]:
+def _confusion(result: CalibratedModel, rows: Rows) -> Iterator[Block]:
     assert rows.predicted is not None
     names = [each["name"] for each in result.summary["classes"]]
     cells, counts = np.unique(result.model.test.labels * len(names) + rows.predicted, return_counts=True)
@@ -132,7 +131,7 @@ def _confusion(result: Calibration, rows: Rows) -> Iterator[Block]:
         yield from (Paragraph("The most frequent confusions:"), Table([["True", "predicted", "rows"], *body]))
 
 
-def _mistakes(result: Calibration, rows: Rows) -> Iterator[Block]:
+def _mistakes(result: CalibratedModel, rows: Rows) -> Iterator[Block]:
     model, wrong = result.model, np.flatnonzero(~rows.correct)
     worst = wrong[np.argsort(-rows.confidence[wrong], kind="stable")[:_LISTED]]
     yield Heading(2, "The most confident mistakes")
@@ -150,7 +149,7 @@ def _mistakes(result: Calibration, rows: Rows) -> Iterator[Block]:
     columns["confidence"] = list(map(percent, rows.confidence[worst]))
     body = list(map(list, zip(*columns.values(), strict=True)))
     try:
-        pixels = pictures_of_test_rows(result.run, worst, model.ids) if result.run else []
+        pixels = result.test_pictures(worst)
     except UserError as error:
         pixels = []
         yield Paragraph(f"The pictures cannot be shown. {error}")

@@ -1,24 +1,21 @@
-"""Finds the runs below a folder and reads them. One that cannot be used is set aside, with the reason."""
+"""The runs below a folder, as a report needs them. One that cannot be used is set aside, with the reason."""
 
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from mitjax import console
-from mitjax.calibration.metrics import METRICS, Metric, Unit, compared_metrics
-from mitjax.calibration.predictions import Predictions
+from mitjax.calibration.metrics import METRICS, Better, Metric, Unit, compared_metrics
+from mitjax.calibration.predictions import from_logits
+from mitjax.config.defaults import flatten
 from mitjax.errors import UserError
-from mitjax.evaluation import stored
-from mitjax.predictions.load import load
-from mitjax.reporting import evaluations
 from mitjax.reporting.digest import Digest
-from mitjax.runs.folder import CHECKPOINTS, CONFIG, DIGEST, EPOCH_LOG, LOGITS, RESULTS, RunFolder
-from mitjax.runs.identity import identity
+from mitjax.reporting.evaluation_report import uncorrupted_sets
+from mitjax.run_files import DIGEST, EPOCH_LOG, LOGITS, RESULTS
+from mitjax.runs.folder import RunFolder, walk
+from mitjax.runs.stored import StoredRun
 
 CURVES = ("val_accuracy", "val_nll")
 _NAMES = ("dataset", "backbone", "method")
@@ -27,18 +24,30 @@ _FACTS = ("n_train", "n_val", "n_test", "num_epochs", "dtype", "data_fingerprint
 _REPEATED = {"seed", "data.name", "model.name", "method.name", "data_summary.fingerprint"}
 
 
+class EvaluatedSet(NamedTuple):
+    """Evaluations are averaged where all of this agrees.
+
+    Attributes:
+        fingerprint: Tells apart other images under one name.
+        variant: What was changed from the run's own predictions; usually nothing.
+    """
+
+    set: str
+    fingerprint: str
+    variant: str
+
+
 @dataclasses.dataclass(frozen=True)
-class StoredRun:
+class ReportedRun:
     """`recipe` is its identity apart from the names of its data set, backbone and method, and its seed."""
 
     name: str
-    folder: RunFolder
     results: Mapping[str, Any]
     recipe: Mapping[str, Any]
     is_pretrained: bool
     epochs: list[dict[str, float | None]]
     digest: Digest | None
-    evaluated: evaluations.Evaluated
+    evaluated: dict[EvaluatedSet, dict[str, float]]
 
 
 class Note(NamedTuple):
@@ -57,95 +66,64 @@ def tabulated_metrics() -> dict[str, Metric]:
     }
 
 
-def read_all(root: RunFolder) -> tuple[list[StoredRun], list[Note]]:
+def evaluated_metrics() -> dict[str, Metric]:
+    titles = {"auroc": "AUROC", "fpr95": "FPR95", "coverage": "Coverage", "error": "Error when accepted"}
+    return compared_metrics() | {
+        key: Metric(title, lambda rows: None, Unit.RATE, Better.NEITHER) for key, title in titles.items()
+    }
+
+
+def find_all(root: RunFolder) -> tuple[dict[str, StoredRun], list[Note]]:
+    """The finished runs by their names below `root`, and a note on each of the others. This is quick."""
     if not root.path.is_dir():
         raise UserError(f"{root} is not a folder. Give the --workdir of a sweep, or any folder of runs.")
-    notes: list[Note] = []
-    found, runs = list(_walk(root.path, "", set(), notes)), []
-    if not found:
+    runs, notes = {}, []
+
+    def set_aside(name: str, error: OSError) -> None:
+        notes.append(Note(name, "unreadable", f"{error.strerror}."))
+
+    names = [each.name for each in walk(root, enters_runs=True, on_error=set_aside) if each.is_run]
+    if not names:
         raise UserError(f"{root} holds no run. Give the --workdir of a sweep, or any folder of runs.")
-    for name in console.progress_bar(iterable=found, desc="Reading", unit="run", leave=False, delay=2):
-        folder, name = RunFolder(f"{str(root).rstrip('/')}/{name}" if name else str(root)), name or "."
+    for name in names:
+        folder = RunFolder(root.inside(name))
         try:
             if folder.is_finished():
-                runs.append(_read(name, folder, notes))
+                runs[name] = _checked(StoredRun.open(str(folder)))
             else:
-                notes.append(Note(name, "unfinished", _progress(folder)))
+                progress = f"{len(_epochs(folder))} of {folder.read_config().get('num_epochs')} epochs."
+                notes.append(Note(name, "unfinished", progress))
         except UserError as error:
-            notes.append(Note(name, "unreadable", str(error).replace(str(folder), "its folder")))
+            notes.append(Note(name, "unreadable", _reason(error, folder)))
     return runs, notes
 
 
-def keep(runs: list[StoredRun], root: str) -> None:
-    """Copies the small files of each run, with its digest in place of the logits."""
-    for run in runs:
-        copy = RunFolder(f"{root.rstrip('/')}/{run.name}")
-        copy.path.mkdir(parents=True, exist_ok=True)
-        if run.digest:
-            copy.write_json(DIGEST, run.digest.to_json(), indent=None)
-        if (run.folder.path / CONFIG).exists():
-            copy.write_json(CONFIG, _without_paths(run.folder.read_config()))
-        for name in (EPOCH_LOG, *stored.names(run.folder), RESULTS):
-            if (run.folder.path / name).exists():
-                (copy.path / name).parent.mkdir(exist_ok=True)
-                copy.write(name, (run.folder.path / name).read_bytes())
+def read_all(runs: Mapping[str, StoredRun]) -> tuple[list[ReportedRun], list[Note]]:
+    notes: list[Note] = []
+    bar = console.progress_bar(iterable=runs.items(), desc="Reading", unit="run", leave=False, delay=2)
+    return [_read(name, run, notes) for name, run in bar], notes
 
 
-def check_keep(source: RunFolder, root: str) -> None:
-    target = RunFolder(root)
-    if target.path.exists() and not target.path.is_dir():
-        raise UserError(f"--keep={root} is a file. Give a folder.")
-    if any(a.path == b.path or a.path in b.path.parents for a, b in ((source, target), (target, source))):
-        raise UserError(f"--keep={root} and {source} lie inside one another. Give a folder elsewhere.")
-    for name in _walk(target.path, "", set(), []) if target.path.exists() else ():
-        there, here = target.path / name / RESULTS, source.path / name / RESULTS
-        is_copy = there.exists() and not (target.path / name / LOGITS).exists()
-        if here.exists() and not (is_copy and there.read_bytes() == here.read_bytes()):
-            raise UserError(f"{root}/{name} holds another run, which would be lost. Give another --keep.")
-
-
-def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy is for sharing, and where the data lay is no part of a run."""
-    return config | {"data": config.get("data", {}) | {"path": None, "cache_dir": None}}
-
-
-def _walk(path: epath.Path, name: str, seen: set[str], notes: list[Note]) -> Iterator[str]:
+def _read(name: str, run: StoredRun, notes: list[Note]) -> ReportedRun:
+    recipe = {key: value for key, value in run.identity.items() if key not in _REPEATED}
+    recipe |= {key: run.results[key] for key in _FACTS if key in run.results}
+    is_pretrained = bool(run.identity and flatten(run.description).get("model.pretrained"))
     try:
-        # A link may lead back up.
-        if (real := os.path.realpath(path)) in seen:
-            return
-        seen.add(real)
-        if (path / CONFIG).exists() or (path / RESULTS).exists():
-            yield name
-        children = sorted(child.name for child in path.iterdir() if child.is_dir())
-    except OSError as error:
-        notes.append(Note(name or ".", "unreadable", f"{error.strerror}."))
-        return
-    for child in children:
-        if not child.startswith(".") and not (child == CHECKPOINTS and (path / CONFIG).exists()):
-            yield from _walk(path / child, f"{name}/{child}".removeprefix("/"), seen, notes)
-
-
-def _read(name: str, folder: RunFolder, notes: list[Note]) -> StoredRun:
-    results = folder.read_results()
-    _check_results(results)
-    config = folder.read_config() if (folder.path / CONFIG).exists() else None
-    recipe = {k: v for k, v in identity(config).items() if k not in _REPEATED} if config else {}
-    recipe |= {key: results[key] for key in _FACTS if key in results}
-    is_pretrained = bool(
-        config and isinstance(model := config.get("model"), dict) and model.get("pretrained")
-    )
-    try:
-        digest = _digest(folder)
+        digest = _digest(run)
     except UserError as error:
-        digest, reason = None, str(error).replace(str(folder), "its folder")
+        digest, reason = None, _reason(error, run.folder)
         notes.append(Note(name, "in the tables, but not in verdicts", reason, is_counted=True))
-    evaluated, faults = evaluations.read_all(folder, results)
+    evaluated, faults = _evaluations(run)
     notes += [Note(name, "in the tables, but an evaluation is not", text, is_counted=True) for text in faults]
-    return StoredRun(name, folder, results, recipe, is_pretrained, _epochs(folder), digest, evaluated)
+    return ReportedRun(name, run.results, recipe, is_pretrained, _epochs(run.folder), digest, evaluated)
 
 
-def _check_results(results: Mapping[str, Any]) -> None:
+def _reason(error: UserError, folder: RunFolder) -> str:
+    return str(error).replace(f" {folder}", " its folder")
+
+
+def _checked(run: StoredRun) -> StoredRun:
+    results = run.results
     wrong = [key for key in _NAMES if not isinstance(results.get(key), str)]
     wrong += [key for key in ("seed", "n_test") if type(results.get(key)) is not int]
     limits = {key: 1 if metric.unit is Unit.RATE else math.inf for key, metric in tabulated_metrics().items()}
@@ -154,20 +132,22 @@ def _check_results(results: Mapping[str, Any]) -> None:
     wrong += [key for key in ("accuracy",) if results.get(key) is None]
     if wrong:
         raise UserError(f"{RESULTS} has no valid {', '.join(wrong)}. Restore it from a copy.")
+    _ = run.identity, run.evaluation_names()  # Each raises if its files cannot be read.
+    return run
 
 
 def _number(value: Any, most: float = math.inf) -> float | None:
     return value if type(value) in (int, float) and 0 <= value <= most and math.isfinite(value) else None
 
 
-def _digest(folder: RunFolder) -> Digest:
-    if (folder.path / LOGITS).exists():
-        model = load(f"{folder}/{LOGITS}")
-        if isinstance(model.test, Predictions):
-            return Digest.of(model.test, model.val)
-    if not (folder.path / DIGEST).exists():
+def _digest(run: StoredRun) -> Digest:
+    if run.folder.holds(LOGITS):
+        test, val = run.splits["test"], run.splits["val"]
+        fitting = from_logits(val.logits, val.labels) if len(val.labels) else None
+        return Digest.of(from_logits(test.logits, test.labels), fitting)
+    if not run.folder.holds(DIGEST):
         raise UserError(f"It has no logits in {LOGITS}.")
-    saved = folder.read_json(DIGEST)
+    saved = run.folder.read_json(DIGEST)
     try:
         return Digest.from_json(saved)
     except (KeyError, TypeError, ValueError) as error:
@@ -187,5 +167,55 @@ def _epochs(folder: RunFolder) -> list[dict[str, float | None]]:
     return epochs
 
 
-def _progress(folder: RunFolder) -> str:
-    return f"{len(_epochs(folder))} of {folder.read_config().get('num_epochs')} epochs."
+def _evaluations(run: StoredRun) -> tuple[dict[EvaluatedSet, dict[str, float]], list[str]]:
+    """The newest figures for each set, and what is wrong with the files that cannot be used."""
+    found, faults = [], []
+    for name in run.evaluation_names():
+        try:
+            content = run.read_evaluation(name)
+            found.append((str(content["created"]), dict(_evaluated_sets(content))))
+        except UserError as error:
+            faults.append(str(error))
+        except (AttributeError, KeyError, TypeError, ValueError, StopIteration) as error:
+            faults.append(f"{name} is damaged ({error!r}). Delete it, and evaluate again.")
+    found.sort(key=lambda each: each[0])
+    return {key: figures for _, rows in found for key, figures in rows.items()}, faults
+
+
+def _evaluated_sets(content: Mapping[str, Any]) -> Iterator[tuple[EvaluatedSet, dict[str, float]]]:
+    changes = []
+    if partners := content["mixup_inference"]:
+        changes.append(f"mixup inference {partners}")
+    if content["has_saved_calibrator"]:
+        changes.append(_calibrator(next(iter(content["sets"].values()))))
+    variant, prints = ", ".join(changes), content["fingerprints"]
+    known, corruptions = next(iter(content["sets"])), content["corruptions"]
+
+    def key(title: str, *names: str) -> EvaluatedSet:
+        return EvaluatedSet(title, "".join(str(prints.get(name, ""))[:8] for name in names), variant)
+
+    for name, summary in uncorrupted_sets(content).items():
+        yield (
+            key(name, name),
+            _figures(dict(summary) | (summary["sets"] or {}) | (summary["abstention"] or {})),
+        )
+    for means in corruptions["by_severity"] if corruptions else ():
+        yield key(f"{known}, corrupted at severity {means['severity']}", known), _figures(means)
+    for name, figures in content["unknown"].items():
+        yield key(f"{name}, as unknown beside {known}", name, known), _figures(figures)
+
+
+def _calibrator(summary: Mapping[str, Any]) -> str:
+    words = [f"saved {summary['calibrator']}"]
+    if sets := summary["sets"]:
+        words.append(f"for a coverage of {100 * sets['target']:g}%" + " per class" * sets["per_class"])
+    if rule := summary["abstention"]:
+        words.append(f"for an error of {100 * rule['max_error']:g}%")
+    return " ".join(words)
+
+
+def _figures(figures: Mapping[str, Any]) -> dict[str, float]:
+    found = {key: float(figures[key]) for key in evaluated_metrics() if figures.get(key) is not None}
+    if not all(map(math.isfinite, found.values())):
+        raise ValueError("a figure is not finite")
+    return found

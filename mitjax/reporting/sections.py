@@ -15,7 +15,7 @@ from mitjax.config.defaults import is_option
 from mitjax.methods.presets import BUILT_IN_PRESETS
 from mitjax.reporting import paper
 from mitjax.reporting.digest import Digest
-from mitjax.reporting.runs import Note, StoredRun
+from mitjax.reporting.runs import Note, ReportedRun
 
 _WEIGHTS = "model.fingerprint"
 _ORIGIN = "method.origin"
@@ -25,7 +25,7 @@ _ORIGIN = "method.origin"
 class Seeds:
     """Runs that differ only in their seed: one cell of a table."""
 
-    runs: list[StoredRun]
+    runs: list[ReportedRun]
 
     def values(self, key: str) -> list[float]:
         values = [run.results.get(key) for run in self.runs]
@@ -115,9 +115,9 @@ class Panel(NamedTuple):
     backbone: str
 
 
-def make_sections(runs: Sequence[StoredRun]) -> tuple[list[Section], list[Note]]:
-    groups: dict[str, list[StoredRun]] = collections.defaultdict(list)
-    firsts: dict[str, StoredRun] = {}
+def make_sections(runs: Sequence[ReportedRun]) -> tuple[list[Section], list[Note]]:
+    groups: dict[str, list[ReportedRun]] = collections.defaultdict(list)
+    firsts: dict[str, ReportedRun] = {}
     notes = []
     for run in runs:
         names = [run.results[key] for key in ("dataset", "backbone", "method", "seed")]
@@ -139,7 +139,7 @@ def show_setting(key: str, value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
-def _section(runs: Sequence[StoredRun], title: str, rivals: Collection[str]) -> Section:
+def _section(runs: Sequence[ReportedRun], title: str, rivals: Collection[str]) -> Section:
     cells: dict[tuple[str, str], Seeds] = collections.defaultdict(lambda: Seeds([]))
     for run in runs:
         cells[_method_label(run, rivals), _backbone_label(run, runs)].runs.append(run)
@@ -151,7 +151,7 @@ def _section(runs: Sequence[StoredRun], title: str, rivals: Collection[str]) -> 
     )
 
 
-def _shared(run: StoredRun) -> dict[str, Any]:
+def _shared(run: ReportedRun) -> dict[str, Any]:
     """The recipe, without the keys that tell the rows and the columns of a table apart."""
     return {
         key: value
@@ -160,7 +160,7 @@ def _shared(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _title(run: StoredRun, leaders: Iterable[StoredRun]) -> str:
+def _title(run: ReportedRun, leaders: Iterable[ReportedRun]) -> str:
     """The data set, and whatever sets this section apart from its other ones."""
     dataset, own = run.results["dataset"], _shared(run)
     kind = dataset, run.is_pretrained
@@ -174,7 +174,7 @@ def _title(run: StoredRun, leaders: Iterable[StoredRun]) -> str:
     return ", ".join([dataset, *marks])
 
 
-def _method_label(run: StoredRun, rivals: Collection[str] = ()) -> str:
+def _method_label(run: ReportedRun, rivals: Collection[str] = ()) -> str:
     """`rivals` are those of mitjax's presets in the report whose names a user's preset may have too."""
     name, origin = run.results["method"], run.recipe.get(_ORIGIN)
     preset = BUILT_IN_PRESETS.get(name)
@@ -187,7 +187,7 @@ def _method_label(run: StoredRun, rivals: Collection[str] = ()) -> str:
     return _marked(name, marks)
 
 
-def _backbone_label(run: StoredRun, runs: Sequence[StoredRun]) -> str:
+def _backbone_label(run: ReportedRun, runs: Sequence[ReportedRun]) -> str:
     name = run.results["backbone"]
     weights = {str(other.recipe.get(_WEIGHTS)) for other in runs if other.results["backbone"] == name}
     marks = [show_setting(_WEIGHTS, run.recipe.get(_WEIGHTS))] if len(weights) > 1 else []

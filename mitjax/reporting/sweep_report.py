@@ -7,8 +7,7 @@ from typing import Any
 from mitjax.calibration.metrics import Metric, Unit, compared_metrics
 from mitjax.reporting import paper
 from mitjax.reporting.blocks import Block, Heading, Items, Paragraph, Picture, Records, Table
-from mitjax.reporting.evaluations import shown_metrics
-from mitjax.reporting.runs import Note, tabulated_metrics
+from mitjax.reporting.runs import Note, evaluated_metrics, tabulated_metrics
 from mitjax.reporting.sections import Panel, Section, Seeds, show_setting
 
 _VERDICTS = {"A": "worse", "B": "better", "inconclusive": "inconclusive"}
@@ -132,7 +131,7 @@ def _cost_table(section: Section, backbone: str, baseline: str) -> Table:
 
 def _evaluation_table(methods: Mapping[str, Seeds]) -> Table:
     columns = [["Method", *methods], ["Seeds", *(str(len(seeds.runs)) for seeds in methods.values())]]
-    for key, metric in shown_metrics().items():
+    for key, metric in evaluated_metrics().items():
         columns.append(
             [metric.title, *(_mean_and_spread(seeds, key, metric.unit, None) for seeds in methods.values())]
         )
@@ -234,7 +233,7 @@ def _evaluation_records(section: Section) -> Iterator[dict[str, Any]]:
             for method, seeds in methods.items():
                 names = section.title, section.dataset, backbone, method, "evaluation", len(seeds.runs)
                 row: dict[str, Any] = dict(zip(_NAMES, names, strict=True)) | {"set": name}
-                for key, metric in shown_metrics().items():
+                for key, metric in evaluated_metrics().items():
                     row |= {
                         key: _scaled(seeds.mean(key), metric.unit),
                         f"{key}_sd": _scaled(seeds.spread(key), metric.unit),

@@ -1,39 +1,21 @@
-"""The files of a run's folder. `docs/config.md` describes the format."""
+"""A run's folder, on a disk or in a bucket, and the search for runs below a folder."""
 
-import hashlib
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from mitjax.buckets import bucket_path, is_remote, names_in
 from mitjax.errors import UserError
 from mitjax.files import user_path, write_atomically
+from mitjax.run_files import CHECKPOINTS, CONFIG, EPOCH_LOG, LOGITS, PARTS, RELIABILITY, RESULTS
 
 FORMAT_VERSION = 1
-
-CONFIG = "config.json"
-EPOCH_LOG = "metrics.jsonl"
-EVENTS = "events.out.tfevents.mitjax"
-CHECKPOINTS = "checkpoints"
-LOGITS = "logits.npz"
-RELIABILITY = "reliability.png"
-RESULTS = "results.json"
-EVALUATIONS = "evaluations"
-MODEL_CODE = "model_code.py"
-DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` made
-RUN_FILES = (CONFIG, EPOCH_LOG, EVENTS, LOGITS, RELIABILITY, RESULTS, DIGEST)
-
 RESTORE = "Restore the run's folder from a copy, or train again in a new one."
-
-
-def results_fingerprint(results: Mapping[str, Any]) -> str:
-    """Tells one trained model from another, wherever its folder has been moved."""
-    figures = [results.get(key) for key in ("data_fingerprint", "steps", "seed", "accuracy", "nll")]
-    return hashlib.sha256(json.dumps(figures).encode()).hexdigest()[:16]
 
 
 class RunFolder:
@@ -48,6 +30,10 @@ class RunFolder:
 
     def __str__(self) -> str:
         return self._name
+
+    def inside(self, name: str) -> str:
+        """A path that starts as the user typed it."""
+        return str(self.path / name if self.is_remote else Path(self._name, name))
 
     def holds(self, name: str) -> bool:
         try:
@@ -87,9 +73,8 @@ class RunFolder:
         else:
             write_atomically(Path(self.path, name), content)
 
-    def write_json(self, name: str, content: Mapping[str, Any], indent: int | None = 2) -> None:
-        versioned = {"format_version": FORMAT_VERSION, **content}
-        self.write(name, (json.dumps(versioned, indent=indent, allow_nan=False) + "\n").encode())
+    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        self.write(name, versioned_json(content))
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -109,3 +94,58 @@ class RunFolder:
                 f"up to {FORMAT_VERSION}. Upgrade mitjax."
             )
         return content
+
+
+def versioned_json(content: Mapping[str, Any], indent: int | None = 2) -> bytes:
+    versioned = {"format_version": FORMAT_VERSION, **content}
+    return (json.dumps(versioned, indent=indent, allow_nan=False) + "\n").encode()
+
+
+class Found(NamedTuple):
+    """A run, or a file outside any run. `name` leads to it from the root, and is "." for the root itself."""
+
+    name: str
+    is_run: bool
+
+
+def walk(
+    root: RunFolder,
+    *,
+    max_depth: float = math.inf,
+    enters_runs: bool = False,
+    on_error: Callable[[str, OSError], object] | None = None,
+) -> Iterator[Found]:
+    """In the order of the names, without hidden ones. A folder that several links lead to comes once.
+
+    A folder that cannot be listed is refused, unless `on_error` takes its name and the error.
+    """
+    seen: set[str] = set()
+
+    def below(name: str, depth: int) -> Iterator[Found]:
+        path = root.path / name
+        if (real := os.path.realpath(path)) in seen or depth > max_depth:
+            return
+        seen.add(real)
+        try:
+            names = sorted(each for each in names_in(path) if not each.startswith("."))
+            is_run = CONFIG in names or RESULTS in names
+            if is_run:
+                names = [each for each in names if enters_runs and each not in PARTS]
+            folders = {each for each in names if (path / each).is_dir()}
+        except OSError as error:
+            if on_error is None:
+                raise UserError(
+                    f"Cannot read {root.inside(name)}: {error.strerror or error}. Check the path."
+                ) from error
+            on_error(name, error)
+            return
+        if is_run:
+            yield Found(name, is_run=True)
+        for each in names:
+            child = f"{name}/{each}".removeprefix("./")
+            if each in folders:
+                yield from below(child, depth + 1)
+            elif not is_run:
+                yield Found(child, is_run=False)
+
+    return below(".", 0)

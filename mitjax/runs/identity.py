@@ -13,11 +13,11 @@ from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.runs.folder import RunFolder
 
-DEFAULT_PARENT = "runs"
-# They say where or how a run was made, and not what it is. Weights and code count by `model.fingerprint`.
+# They say how a run is made, and not what it is.
+PACING_KEYS = ("checkpoint_every_steps", "validate_every_epochs", "steps_per_call", "one_cuda_graph")
+# Nor do paths. Weights and code count by `model.fingerprint`.
 INCIDENTAL_KEYS = frozenset(
-    {"format_version", "checkpoint_every_steps", "validate_every_epochs", "steps_per_call", "one_cuda_graph"}
-    | {"data.path", "data.cache_dir", "model.pretrained", "model.function"}
+    {"format_version", *PACING_KEYS, "data.path", "data.cache_dir", "model.pretrained", "model.function"}
 )
 _TITLES = {
     "data_summary.fingerprint": "the data (its fingerprint)",
@@ -58,20 +58,17 @@ def default_workdir(description: Mapping[str, Any]) -> str:
     changed = {key: value for key, value in values.items() if is_option(key) or value != defaults.get(key)}
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     name = "-".join(values[key] for key in ("data.name", "model.name", "method.name"))
-    return f"{DEFAULT_PARENT}/" + re.sub(r"[^\w.-]", "_", f"{name}-seed{values['seed']}-{digest}")
+    return "runs/" + re.sub(r"[^\w.-]", "_", f"{name}-seed{values['seed']}-{digest}")
 
 
 def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complete: bool = True) -> bool:
-    """Refuses a folder that is not this run's, without writing to it. Returns whether the run is finished."""
+    """Refuses a folder that is not this run's, without writing to it. Returns whether the run is finished.
+
+    Unless `is_complete`, keys that are yet to be derived are skipped.
+    """
     if not folder.holds_run():
         folder.check_free()
         return False
-    check_same_run(folder, description, is_complete=is_complete)
-    return folder.is_finished()
-
-
-def check_same_run(folder: RunFolder, description: Mapping[str, Any], *, is_complete: bool = True) -> None:
-    """Refuses a folder that holds another run. Unless `is_complete`, keys yet to be derived are skipped."""
     stored, wanted = identity(folder.read_config()), identity(description)
     options = dict.fromkeys(filter(is_option, stored | wanted), _NOT_SET)
     stored, wanted = options | stored, options | wanted
@@ -85,3 +82,4 @@ def check_same_run(folder: RunFolder, description: Mapping[str, Any], *, is_comp
     if differences:
         remedy = "Give another --workdir, or repeat that run's own settings and data to resume it."
         raise UserError("\n".join([f"{folder} holds a different run:", *differences, remedy]))
+    return folder.is_finished()

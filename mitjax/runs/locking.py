@@ -13,9 +13,9 @@ from etils import epath
 from mitjax import console
 from mitjax.buckets import BucketPath, filesystem
 from mitjax.errors import RunError, UserError, is_disk_full
+from mitjax.run_files import LOCK
 from mitjax.runs.folder import RunFolder
 
-_LOCK = ".lock"
 _LEASE_SECONDS = 60.0
 _NUM_LOOKS = 30
 # The other hosts wait only a minute for this one to exit.
@@ -45,7 +45,7 @@ def _in_use(folder: RunFolder) -> UserError:
 def _file_lock(folder: RunFolder) -> Iterator[None]:
     folder.path.mkdir(parents=True, exist_ok=True)
     # A soft lock would outlive a killed run, and keep its restart out.
-    lock = filelock.FileLock(folder.path / _LOCK, blocking=False, fallback_to_soft=False)
+    lock = filelock.FileLock(folder.path / LOCK, blocking=False, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -64,7 +64,7 @@ class _Lease:
     """filelock cannot lock a bucket. A live run keeps rewriting a file there, and a newcomer watches it."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._path, self._owner = folder, folder.path / _LOCK, uuid.uuid4().hex.encode()
+        self._folder, self._path, self._owner = folder, folder.path / LOCK, uuid.uuid4().hex.encode()
         self._renewed_at = 0.0  # By the wall clock, which also runs while the machine sleeps.
 
     def take(self) -> None:

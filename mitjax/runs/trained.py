@@ -1,34 +1,35 @@
-"""A finished run: its results, and its model as a function from images to calibrated probabilities."""
+"""A stored run's model, as a function from images to calibrated probabilities."""
 
 import functools
 import itertools
-import math
 import os
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
 
 import jax
 import numpy as np
+from flax import nnx
 from ml_collections import ConfigDict
 from PIL import Image
 
-from mitjax.calibration.grid import grid_warnings
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import ZERO_PROBABILITY
-from mitjax.config.defaults import FIXED_KEYS, OWN_DATA, flatten, is_option, with_defaults
+from mitjax.config.defaults import OWN_DATA
+from mitjax.config.user_code import Function, importable
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.quality import SHIFTED_FREQUENCIES
 from mitjax.errors import UserError
 from mitjax.files import user_path
-from mitjax.images import pixels as images
-from mitjax.images.decoding import Decoding
-from mitjax.models.catalogue import NETWORKS
-from mitjax.predictions.calibrator_file import Inputs
-from mitjax.predictions.fitted import FittedCalibrator, open_calibrator
-from mitjax.runs.folder import CHECKPOINTS, CONFIG, RESTORE, RESULTS, RunFolder, results_fingerprint
-from mitjax.runs.model_code import rebuild_model
+from mitjax.images import pixels
+from mitjax.models.catalogue import NETWORKS, build_model
+from mitjax.predictions.fitted_calibrator import FittedCalibrator, ScoreFormat, open_calibrator
+from mitjax.run_files import CHECKPOINTS, MODEL_CODE
+from mitjax.runs.folder import RESTORE
+from mitjax.runs.stored import StoredRun
+from mitjax.runs.stored import as_config as as_config
 from mitjax.training import step
 from mitjax.training.checkpoints import Checkpoints, DamagedCheckpoint
 from mitjax.training.evaluation import Classify
@@ -56,27 +57,24 @@ class Run:
         warnings: The run's reasons to doubt its confidences.
     """
 
-    def __init__(self, folder: RunFolder, results: dict[str, Any], stored: Mapping[str, Any]) -> None:
-        self.path, self.results = folder.path if folder.is_remote else Path(folder.path), results
-        self._folder = folder
-        try:
-            self._config, self._steps = as_config(stored), int(results["steps"])
-            self.class_names = [str(name) for name in stored["data_summary"]["class_names"]]
-            self.image_size = int(stored["data_summary"]["image_shape"][0])
-            decoding = Decoding.from_json(stored["data_summary"].get("decoding"))
-            self.decoding = decoding.for_predicting(has_own_images=self._config.data.name == OWN_DATA)
-            self.temperature = _temperature(results)
-            self.warnings = _warnings_for_predictions(results)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{CONFIG} or {RESULTS} in {folder} is damaged ({type(error).__name__}: {error})\n{RESTORE}"
-            ) from error
-        policy = Policy("temperature", self.temperature, results.get("n_val") or 0)
-        policy = policy if self.temperature else Policy("none", {}, 0)
-        inputs = Inputs(
-            "logits", len(self.class_names), self.class_names, ZERO_PROBABILITY, results_fingerprint(results)
-        )
-        self.calibrator = FittedCalibrator(policy, inputs)
+    def __init__(
+        self, stored: StoredRun, calibrator: FittedCalibrator | None = None, _old: Any = None
+    ) -> None:
+        if _old is not None:
+            stored, calibrator = StoredRun(stored, calibrator, _old), None  # type: ignore[arg-type]
+        self.stored, self.results, self._config = stored, stored.results, stored.config
+        self.path = stored.folder.path if stored.folder.is_remote else Path(stored.folder.path)
+        self.class_names, self.image_size = stored.class_names, stored.image_size
+        self.decoding = stored.decoding.for_predicting(has_own_images=stored.config.data.name == OWN_DATA)
+        self.temperature = stored.temperature
+        if not stored.config.model.function and (name := stored.config.model.name) not in NETWORKS:
+            raise UserError(f"The run in {stored} is damaged, or newer: this mitjax knows no model {name!r}.")
+        if calibrator:
+            self.calibrator = calibrator.for_classes(self.class_names, f"the run {stored}")
+            self.warnings = _warnings_with(calibrator, stored)
+        else:
+            self.calibrator = _own_calibrator(stored)
+            self.warnings = stored.warnings + ([] if self.temperature else [_UNSCALED])
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -99,14 +97,14 @@ class Run:
         """The model's own outputs, before calibration."""
         if isinstance(pictures, jax.Array):
             pictures = np.asarray(pictures)
-        is_one_array = isinstance(pictures, np.ndarray) and images.is_image_shape(pictures.shape)
+        is_one_array = isinstance(pictures, np.ndarray) and pixels.is_image_shape(pictures.shape)
         if is_one_array or isinstance(pictures, Image.Image | str | bytes | os.PathLike):
             return self.logits([cast(Picture, pictures)])[0]
         logits, remaining = [np.empty((0, len(self.class_names)), np.float32)], iter(pictures)
         while batch := self._pixels(list(itertools.islice(remaining, BATCH_SIZES[-1]))):
             size = next(size for size in BATCH_SIZES if size >= len(batch))
             padded = np.stack(batch + batch[-1:] * (size - len(batch)))
-            logits.append(np.asarray(self._classify(padded))[: len(batch)])
+            logits.append(np.asarray(self.batch_logits(padded))[: len(batch)])
         return np.concatenate(logits)
 
     def _decide(self, pictures: Picture | Iterable[Picture], part: str) -> np.ndarray:
@@ -114,51 +112,60 @@ class Run:
         found = getattr(self.calibrator.decide(np.atleast_2d(logits)), part)
         return found if logits.ndim == 2 else found[0]
 
-    def _use(self, calibrator: FittedCalibrator) -> None:
-        own = self.calibrator.inputs
-        self.calibrator = calibrator.for_classes(self.class_names, f"the run {self._folder}")
-        self.warnings = [text for text in self.warnings if text != _UNSCALED] + calibrator.warnings
-        if calibrator.method not in ("none", "temperature"):
-            self.warnings = [text for text in self.warnings if not text.startswith(SHIFTED_FREQUENCIES)]
-        self.warnings = list(dict.fromkeys(self.warnings))
-        if calibrator.inputs.run not in (None, own.run):
-            self.warnings.append(
-                "The calibrator was fitted on another run or on an ensemble, so its confidences and "
-                "guarantees do not hold for this one. Fit one with `mitjax calibrate RUN --save`."
-            )
-
     def _pixels(self, pictures: list[Any]) -> list[np.ndarray]:
         given = [
             user_path(each) if isinstance(each, str | os.PathLike) else _checked(each) for each in pictures
         ]
-        pixels, problems = images.read_any(given, self.image_size, self.decoding)
+        read, problems = pixels.read_any(given, self.image_size, self.decoding)
         for problem in problems:
             warnings.warn(problem, stacklevel=3)
-        return pixels
+        return read
 
     @functools.cached_property
-    def _classify(self) -> Callable[[np.ndarray], jax.Array]:
-        return functools.partial(jax.jit(self._forward()), jax.device_put(self._network[1]))
+    def batch_logits(self) -> Callable[[np.ndarray], jax.Array]:
+        """Compiled, for pixels of the run's size."""
+        return functools.partial(jax.jit(self.forward()), jax.device_put(self.network[1]))
 
-    def _forward(self) -> Classify:
-        return step.make_classify(self._network[0], Preprocessing.from_config(self._config.data))
+    def forward(self) -> Classify:
+        """From weights and pixels to logits."""
+        return step.make_classify(self.network[0], Preprocessing.from_config(self.stored.config.data))
 
-    @functools.cached_property
+    @property
     def _network(self) -> tuple[step.Skeleton, step.Weights]:
+        return self.network
+
+    @functools.cached_property
+    def network(self) -> tuple[step.Skeleton, step.Weights]:
         """Loaded on first use, so that a run that is trained only for its results never reads it back."""
-        checkpoints = Checkpoints(self._folder.path / CHECKPOINTS)
-        if self._steps not in checkpoints.steps():
-            raise UserError(
-                f"{self._folder} lacks its final checkpoint, {CHECKPOINTS}/{self._steps}. {RESTORE}"
-            )
-        skeleton, template = step.split_model(
-            rebuild_model(self._folder, self._config, len(self.class_names))
-        )
+        stored = self.stored
+        checkpoints = Checkpoints(stored.folder.path / CHECKPOINTS)
+        if stored.steps not in checkpoints.steps():
+            raise UserError(f"{stored} lacks its final checkpoint, {CHECKPOINTS}/{stored.steps}. {RESTORE}")
+        skeleton, template = step.split_model(self.new_network(stored.config, len(self.class_names)))
         try:
-            weights, _ = checkpoints.restore(self._steps, template)
+            weights, _ = checkpoints.restore(stored.steps, template)
         except DamagedCheckpoint as error:
             raise UserError(f"{error}\n{RESTORE}") from error
         return skeleton, weights
+
+    def new_network(self, config: ConfigDict, num_classes: int) -> nnx.Module:
+        """Untrained. A user's model comes from the run's copy of its code, so that the folder can move."""
+        folder = self.stored.folder
+        function = Function.parse(config.model.function) if config.model.function else None
+        if function is None or function.file is None:
+            return build_model(config, num_classes)
+        if not folder.holds(MODEL_CODE):
+            raise UserError(f"{folder} lacks {MODEL_CODE}, its copy of {function.file.name}. {RESTORE}")
+        # The copy may import modules that lay beside the original. They are looked for there.
+        with tempfile.TemporaryDirectory() as scratch, importable(function.file.parent):
+            local = Path(scratch, MODEL_CODE) if folder.is_remote else Path(folder.path / MODEL_CODE)
+            if folder.is_remote:
+                local.write_bytes((folder.path / MODEL_CODE).read_bytes())
+            kept = function._replace(home=str(local))
+            # The hash of any pretrained weights follows the code's.
+            if kept.fingerprint() != str(config.model.fingerprint).partition("+")[0]:
+                raise UserError(f"{MODEL_CODE} in {folder} is not the code that was trained. {RESTORE}")
+            return build_model(config, num_classes, function=kept)
 
 
 def load_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None) -> Run:
@@ -175,44 +182,38 @@ def load_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None
 
 
 def open_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None) -> Run:
-    folder = RunFolder(workdir)
-    run = Run(folder, folder.read_results(), folder.read_config())
-    if calibrator is not None:
-        run._use(calibrator if isinstance(calibrator, FittedCalibrator) else open_calibrator(calibrator))
-    _ = run._classify  # A damaged checkpoint is reported now, and not at the first image.
+    stored = StoredRun.open(workdir)
+    if not isinstance(calibrator, FittedCalibrator | None):
+        calibrator = open_calibrator(calibrator)
+    run = Run(stored, calibrator)
+    _ = run.batch_logits  # A damaged checkpoint is reported now, and not at the first image.
     return run
 
 
-def as_config(stored: Mapping[str, Any]) -> ConfigDict:
-    config = with_defaults({k: v for k, v in flatten(stored).items() if k in FIXED_KEYS or is_option(k)})
-    if not config.model.function and config.model.name not in NETWORKS:
-        raise ValueError(f"this mitjax knows no model {config.model.name!r}")
-    if config.data.mean is None or config.data.std is None:
-        raise ValueError("it gives no normalisation")
-    return config
+def _own_calibrator(stored: StoredRun) -> FittedCalibrator:
+    policy, names = Policy("none", {}, 0), stored.class_names
+    if stored.temperature:
+        policy = Policy("temperature", stored.temperature, stored.results.get("n_val") or 0)
+    return FittedCalibrator(policy, ScoreFormat("logits", len(names), names, ZERO_PROBABILITY, stored.origin))
 
 
-def _temperature(results: Mapping[str, Any]) -> float | None:
-    temperature = results["temperature"]
-    if temperature is not None and not 0 < temperature < math.inf:
-        raise ValueError(f"the temperature is {temperature}")
-    return temperature
-
-
-def _warnings_for_predictions(results: Mapping[str, Any]) -> list[str]:
-    # Early runs did not set these apart. The one about the paper's grid can be worked out again.
-    about_figures = results.get("figure_warnings", grid_warnings(results))
-    found = [text for text in results["warnings"] if text not in about_figures]
-    if results["temperature"] is None:
-        found.append(_UNSCALED)
-    return found
+def _warnings_with(calibrator: FittedCalibrator, stored: StoredRun) -> list[str]:
+    found = stored.warnings + calibrator.warnings
+    if calibrator.method not in ("none", "temperature"):
+        found = [text for text in found if not text.startswith(SHIFTED_FREQUENCIES)]
+    if calibrator.inputs.run not in (None, stored.origin):
+        found.append(
+            "The calibrator was fitted on another run or on an ensemble, so its confidences and "
+            "guarantees do not hold for this one. Fit one with `mitjax calibrate RUN --save`."
+        )
+    return list(dict.fromkeys(found))
 
 
 def _checked(picture: Any) -> np.ndarray | Image.Image:
     if isinstance(picture, Image.Image):
         return picture
     array = np.asarray(picture)
-    if array.dtype != np.uint8 or not images.is_image_shape(array.shape):
+    if array.dtype != np.uint8 or not pixels.is_image_shape(array.shape):
         raise UserError(
             f"An image is {array.dtype} of the shape {array.shape}. Give uint8 pixels from 0 to 255, not "
             "normalised, as (height, width, 3); grey and RGBA also work."

@@ -1,5 +1,6 @@
 """Simulated predictions, and slow, plain definitions to check the product against."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from mitjax.calibration.summary import assess_logits
+from mitjax.calibration.assessment import Assessor
+from mitjax.calibration.predictions import from_logits
+from mitjax.reporting import findings, renderers
 
 REAL = Path(__file__).parents[3] / "shared" / "data" / "predictions"
 needs_real_predictions = pytest.mark.skipif(not REAL.is_dir(), reason="the real predictions are absent")
@@ -27,8 +30,15 @@ def splits(rows=300, classes=4, *, seed=0, **recipe):
     return {"test_logits": test[0], "test_labels": test[1], "val_logits": val[0], "val_labels": val[1]}
 
 
-def summarize(*arrays, **named):
-    return assess_logits(*arrays, **named).summary
+def summarize(test_logits, test_labels, val_logits=(), val_labels=(), num_bins=15, class_names=None):
+    assessor = dataclasses.replace(
+        Assessor.from_logits(val_logits, val_labels, class_names), num_bins=num_bins
+    )
+    return assessor.assess(from_logits(test_logits, test_labels)).figures_json()
+
+
+def printed_summary(summary):
+    return renderers.terminal(findings.compose(summary))
 
 
 def plain_ece(logits, labels, num_bins=15):

@@ -9,9 +9,9 @@ from scipy.optimize import minimize
 from scipy.special import expit, softmax
 from sklearn.isotonic import IsotonicRegression
 
-from mitjax.calibration import ranking
+from mitjax.calibration import calibrators
 from mitjax.calibration.calibrators import CALIBRATORS
-from mitjax.calibration.policy import Request, fit_policy
+from mitjax.calibration.policy import PolicyOptions, fit_policy
 from mitjax.calibration.predictions import from_logits
 from tests.calibration.helpers import REAL, needs_real_predictions, plain_nll, plain_temperature, simulate
 
@@ -55,7 +55,7 @@ def test_structured_scaling_reaches_the_optimum_of_its_definition(method):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_auto_picks_the_simplest_that_mends_the_fault(fault):
     (val, labels), (test, _) = simulate(3000, seed=1), simulate(3000, seed=2)
-    policy = fit_policy(from_logits(FAULTS[fault](val), labels), Request("auto"))
+    policy = fit_policy(from_logits(FAULTS[fault](val), labels), PolicyOptions("auto"))
     assert policy.method == fault
     assert plain_nll(policy.log_probabilities(FAULTS[fault](test)), labels) < 1.04 * plain_nll(test, labels)
 
@@ -64,7 +64,7 @@ def test_a_tie_goes_to_the_simpler_but_not_to_a_clearly_worse_none():
     noise = np.resize([0.5, -0.5], 100)  # a standard error of 0.05
 
     def chosen(**nlls):
-        return ranking.Ranking(
+        return calibrators.Ranking(
             {name: nll + noise * (name == "matrix") for name, nll in nlls.items()}
         ).chosen()
 
@@ -75,10 +75,10 @@ def test_a_tie_goes_to_the_simpler_but_not_to_a_clearly_worse_none():
 
 
 def test_auto_ranks_nothing_on_a_few_rows():
-    policy = fit_policy(from_logits(*simulate(30, signal=1)), Request("auto"))
+    policy = fit_policy(from_logits(*simulate(30, signal=1)), PolicyOptions("auto"))
     assert (policy.method, policy.ranking) == ("temperature", None)
     assert "too few" in policy.warnings[0]
-    assert fit_policy(from_logits(*simulate(300, signal=9)), Request("auto")).method == "none"
+    assert fit_policy(from_logits(*simulate(300, signal=9)), PolicyOptions("auto")).method == "none"
 
 
 def test_isotonic_follows_scikit_learn_without_reaching_0_or_1():
@@ -97,7 +97,7 @@ def test_isotonic_follows_scikit_learn_without_reaching_0_or_1():
 def test_jit_gives_what_numpy_does(method):
     logits, labels = simulate(500, sharpness=3)
     logits[:5, 1] = -np.inf
-    policy = fit_policy(from_logits(logits, labels), Request(method))
+    policy = fit_policy(from_logits(logits, labels), PolicyOptions(method))
     traced = jax.jit(policy.log_probabilities)(logits)
     assert np.exp(traced) == approx(np.exp(policy.log_probabilities(logits)), abs=1e-4)
 
@@ -112,7 +112,7 @@ def test_jit_gives_what_numpy_does(method):
 )
 def test_any_rows_give_probabilities_that_ignore_a_shift(method, rows, signal, scale, shift):
     logits, labels = simulate(rows, signal=signal, sharpness=scale)
-    policy = fit_policy(from_logits(logits, labels), Request(method))
+    policy = fit_policy(from_logits(logits, labels), PolicyOptions(method))
     assert CALIBRATORS[method].is_valid(policy.parameters, 4)
     found = np.exp(policy.log_probabilities(logits))
     assert found.sum(axis=1) == approx(1)
@@ -133,7 +133,7 @@ def test_auto_on_real_models_is_no_worse_than_probmetrics():
     found = []
     for name in PEER:
         data = np.load(REAL / f"{name}.npz")
-        policy = fit_policy(from_logits(data["val_logits"], data["val_labels"]), Request("auto"))
+        policy = fit_policy(from_logits(data["val_logits"], data["val_labels"]), PolicyOptions("auto"))
         found.append(plain_nll(policy.log_probabilities(data["test_logits"]), data["test_labels"]))
     temperature, matrix = np.array(list(PEER.values())).T
     assert np.mean(found) <= matrix.mean()

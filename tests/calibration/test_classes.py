@@ -8,8 +8,7 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 
 from mitjax.calibration import metrics
 from mitjax.calibration.predictions import Rows, from_logits
-from mitjax.reporting.terminal import format_summary
-from tests.calibration.helpers import rare_positives, simulate, splits, summarize
+from tests.calibration.helpers import printed_summary, rare_positives, simulate, splits, summarize
 
 
 def plain_classwise_ece(probabilities, labels):
@@ -69,7 +68,7 @@ def test_a_rare_class_that_top_label_ece_hides_is_shown():
     rates, claims = calibration_curve(data["test_labels"], scaled, n_bins=15)
     curve = positive["calibrated_reliability"]
     assert [[each["true_rate"], each["mean_probability"]] for each in curve] == approx(np.c_[rates, claims])
-    assert "That probability is not calibrated" in " ".join(format_summary(summary).split())
+    assert "That probability is not calibrated" in " ".join(printed_summary(summary).split())
 
 
 def test_unpredicted_and_scarce_classes_are_named():

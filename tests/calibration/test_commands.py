@@ -9,8 +9,9 @@ from pytest import approx
 from scipy.special import softmax
 
 from mitjax.commands import calibrate, compare
-from mitjax.evaluation.calibrating import calibration_report
-from mitjax.runs.folder import CONFIG, LOGITS, RESULTS, RunFolder
+from mitjax.evaluation.calibrated_model import calibration_report
+from mitjax.run_files import CONFIG, LOGITS, RESULTS
+from mitjax.runs.folder import RunFolder
 from tests.calibration.helpers import plain_temperature, splits, summarize
 
 DATA = splits(sharpness=3.0)
@@ -77,7 +78,7 @@ def test_writes_a_plot_and_calibrated_probabilities(run):
     ("line", "message"),
     [
         ("model.npz --save-probabilities link.npz", "one of the inputs"),
-        ("run --save-probabilities run/logits.npz", "one of the inputs"),
+        ("run --save-probabilities run/logits.npz", "belongs to a run"),
         ("model.npz --labels test_labels.npy --save-probabilities ./test_labels.npy", "one of the inputs"),
         ("model.npz --plot missing/plot.png", "missing or read-only"),
         ("model.npz --plot plot.txt", ".png"),

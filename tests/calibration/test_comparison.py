@@ -4,14 +4,13 @@ from pytest import approx
 from scipy import stats
 from scipy.special import softmax
 
-from mitjax.calibration import resampling
-from mitjax.calibration.intervals import judge
+from mitjax.calibration import intervals
+from mitjax.calibration.intervals import Estimate, judge
 from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import from_logits
-from mitjax.calibration.resampling import Estimate
 from mitjax.errors import UserError
-from mitjax.evaluation.judging import compare_models
-from mitjax.reporting.terminal import format_comparison
+from mitjax.evaluation.saved_predictions import compare_models
+from mitjax.reporting import comparison_report, renderers
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,
@@ -26,15 +25,15 @@ METRICS = compared_metrics()
 
 
 def words(result):
-    return " ".join(format_comparison(result).split())
+    return " ".join(renderers.terminal(comparison_report.compose(result)).split())
 
 
 def test_a_resample_equals_refitting_on_the_drawn_rows(monkeypatch):
     logits, labels, val_logits, val_labels = splits(400, sharpness=2.5).values()
     drawn = {size: np.random.default_rng(size).integers(size, size=(8, size)) for size in (400, 200)}
     shares = {size: [np.bincount(each, minlength=size) / size for each in drawn[size]] for size in drawn}
-    monkeypatch.setattr(resampling, "_row_shares", lambda size, seed: shares[size])
-    estimates, _ = resampling.resample(from_logits(logits, labels), from_logits(val_logits, val_labels), 15)
+    monkeypatch.setattr(intervals, "_row_shares", lambda size, seed: shares[size])
+    estimates, _ = intervals.resample(from_logits(logits, labels), from_logits(val_logits, val_labels), 15)
     for index, (rows, val_rows) in enumerate(zip(drawn[400], drawn[200], strict=True)):
         scaled = logits[rows] / plain_temperature(val_logits[val_rows], val_labels[val_rows])
         assert {metric: estimates[metric].resampled[index] for metric in METRICS} == {

@@ -22,14 +22,14 @@ from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
-from mitjax.evaluation.calibrating import calibration_report
-from mitjax.reporting.terminal import format_summary
+from mitjax.evaluation.calibrated_model import calibration_report
 from tests.calibration.helpers import (
     REAL,
     needs_real_predictions,
     plain_ece,
     plain_nll,
     plain_temperature,
+    printed_summary,
     simulate,
     splits,
     summarize,
@@ -91,7 +91,7 @@ def test_the_temperature_follows_the_logits_scale_and_ignores_their_offset(expon
 def test_any_logits_give_valid_json_and_no_worse_an_nll(logits, labels):
     logits[:, 0] = np.maximum(logits[:, 0], -1e308)
     summary = summarize(logits, labels, logits, labels)
-    assert format_summary(json.loads(json.dumps(summary, allow_nan=False))) == format_summary(summary)
+    assert printed_summary(json.loads(json.dumps(summary, allow_nan=False))) == printed_summary(summary)
     assert 0 <= summary["optimal_ece"] <= summary["calibrated_ece"] <= 1
     if summary["nll"] is not None:
         assert summary["calibrated_nll"] <= summary["nll"] * (1 + 1e-6) + 1e-6
@@ -171,18 +171,17 @@ def test_the_noise_floor_is_taken_at_the_calibrated_confidences():
     [(3.0, "is overconfident"), (0.4, "is underconfident"), (1.0, "is indistinguishable from calibrated")],
 )
 def test_the_table_closes_with_a_plain_sentence(sharpness, words):
-    closing = format_summary(summarize(**splits(1000, sharpness=sharpness))).split("\n\n")[-1]
+    closing = printed_summary(summarize(**splits(1000, sharpness=sharpness))).split("\n\n")[-1]
     assert words in closing
     assert "within what chance gives" in " ".join(closing.split())
 
 
-@pytest.mark.parametrize("val", [(None, None), (np.zeros((0, 4)), np.zeros(0, int))])
-def test_without_validation_rows_nothing_is_fitted(val):
-    summary = summarize(*simulate(), *val)
+def test_without_validation_rows_nothing_is_fitted():
+    summary = summarize(*simulate(), np.zeros((0, 4)), np.zeros(0, int))
     fitted = [key for key in summary if "calibrated" in key or "temperature" in key]
     assert len(fitted) == 13
     assert all(summary[key] is None for key in fitted)
-    assert "Temperature" not in format_summary(summary)
+    assert "Temperature" not in printed_summary(summary)
 
 
 def test_a_masked_true_class_is_reported_and_left_out_of_the_fit():

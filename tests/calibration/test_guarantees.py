@@ -8,7 +8,7 @@ from scipy.stats import binom
 
 from mitjax import calibration_report
 from mitjax.calibration import abstention, conformal
-from mitjax.calibration.policy import Request, fit_policy
+from mitjax.calibration.policy import PolicyOptions, fit_policy
 from mitjax.calibration.predictions import Rows, from_logits
 from mitjax.errors import UserError
 from tests.calibration.helpers import simulate
@@ -30,7 +30,7 @@ def test_sets_hold_their_coverage_for_a_calibrator_that_overfits():
     found = []
     for start in range(0, 6000, 40):
         val = from_logits(logits[start : start + 40], labels[start : start + 40])
-        policy = fit_policy(val, Request("isotonic", coverage=0.8))
+        policy = fit_policy(val, PolicyOptions("isotonic", coverage=0.8))
         sets = policy.set_rule.sets(np.exp(policy.log_probabilities(logits[-2000:])))
         found.append(sets[np.arange(2000), labels[-2000:]].mean())
     # 17 of 21 is what the rank gives on 20 rows. The margin is three standard errors.
@@ -42,7 +42,7 @@ def test_per_class_sets_cover_a_class_that_the_model_slights():
     slight = np.array([-4, 0, 0, 0])
 
     def coverage(per_class):
-        policy = fit_policy(from_logits(val + slight, labels), Request("none", 0.9, per_class))
+        policy = fit_policy(from_logits(val + slight, labels), PolicyOptions("none", 0.9, per_class))
         sets = policy.set_rule.sets(softmax(test + slight, axis=1))
         return [sets[labels == index, index].mean() for index in range(4)]
 
@@ -51,7 +51,7 @@ def test_per_class_sets_cover_a_class_that_the_model_slights():
 
 
 def test_too_few_rows_give_full_sets_and_say_how_many_are_needed():
-    policy = fit_policy(from_logits(*simulate(60)), Request(coverage=0.99))
+    policy = fit_policy(from_logits(*simulate(60)), PolicyOptions(coverage=0.99))
     assert policy.set_rule.sets(np.zeros((1, 4))).all()
     assert "takes 99 rows" in policy.warnings[-1] and "198 validation rows" in policy.warnings[-1]
 
@@ -83,9 +83,9 @@ def test_five_percent_takes_59_rows_without_a_mistake(rows, is_proved):
 
 
 def test_without_a_threshold_the_warning_says_what_would_give_one():
-    few = fit_policy(from_logits(*simulate(80, signal=9)), Request("none", max_error=0.05))
+    few = fit_policy(from_logits(*simulate(80, signal=9)), PolicyOptions("none", max_error=0.05))
     assert "59 accepted rows" in few.warnings[-1] and "about 118" in few.warnings[-1]
-    hopeless = fit_policy(from_logits(*simulate(800, signal=0)), Request("none", max_error=0.05))
+    hopeless = fit_policy(from_logits(*simulate(800, signal=0)), PolicyOptions("none", max_error=0.05))
     assert hopeless.accept_rule.threshold is None
     assert "Allow a larger error" in hopeless.warnings[-1]
 
@@ -102,7 +102,7 @@ def test_without_a_threshold_the_warning_says_what_would_give_one():
 )
 def test_impossible_requests_are_refused(request_, message):
     with pytest.raises(UserError, match=message):
-        Request(**request_)
+        PolicyOptions(**request_)
 
 
 @pytest.mark.parametrize(("test_signal", "holds"), [(2.0, True), (1.4, False)])

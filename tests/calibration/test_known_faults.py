@@ -11,7 +11,7 @@ from scipy.special import softmax
 from mitjax.calibration.ece import expected_calibration_error
 from mitjax.calibration.temperature import fit_temperature
 from mitjax.errors import UserError
-from mitjax.evaluation.calibrating import calibration_report
+from mitjax.evaluation.calibrated_model import calibration_report
 from tests.calibration.helpers import simulate, summarize
 
 

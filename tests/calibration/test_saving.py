@@ -151,7 +151,7 @@ def test_no_input_is_overwritten(run):
     Path("run").mkdir()
     shutil.copy("model.npz", "run/logits.npz")
     Path("run/results.json").write_text('{"format_version": 1}')
-    assert "one of the inputs" in run("calibrate run --save run/results.json", 2).err
+    assert "belongs to a run" in run("calibrate run --save run/results.json", 2).err
 
 
 @pytest.mark.parametrize(

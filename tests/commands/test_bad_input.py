@@ -7,7 +7,7 @@ import pytest
 
 from mitjax import __main__ as commands
 from mitjax.config.loading import load_config
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 
 DIGITS = "--config=configs/digits.py"
 

@@ -269,7 +269,7 @@ def test_runs_of_the_first_release_are_evaluated(capsys):
     ],
 )
 def test_bad_input_is_refused_before_any_image_is_classified(capsys, monkeypatch, line, cause):
-    monkeypatch.delattr("mitjax.evaluation.scoring.logits_of")
+    monkeypatch.delattr("mitjax.evaluation.ensemble.logits_of")
     shutil.copytree("runs/seed0", "unfinished", ignore=shutil.ignore_patterns("results.json"))
     Path("empty").mkdir()
     save(Path("strange/Red/1.png"), noise(0))

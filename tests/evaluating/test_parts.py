@@ -11,7 +11,7 @@ from pytest import approx
 from sklearn.datasets import load_sample_image
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from mitjax.calibration.unknown import separation
+from mitjax.calibration.metrics import separation
 from mitjax.data.corruptions import CORRUPTIONS, SEVERITIES, Corrupted
 from mitjax.data.named_sets import open_set
 from mitjax.data.splits import Split

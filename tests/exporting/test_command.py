@@ -14,7 +14,7 @@ import mitjax
 from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.calibrators import CALIBRATORS
 from mitjax.export import onnx_file
-from mitjax.runs.derived import derive_from_model
+from mitjax.runs.final_config import derive_from_model
 from tests.custom.samples import config_of, noise, run_command, torch_tensors, weights_file
 from tests.exporting.samples import MEAN, NAMES, STD, TEMPERATURE, make_run, unpack_release
 from tests.training.runs import snapshot
@@ -215,7 +215,7 @@ def test_an_export_serves_as_pretrained_weights(tmp_path, out, capsys):
         ("run --out model.pt", "End it in .onnx, .safetensors"),
         ("run --out missing/model.onnx", "The folder missing is missing"),
         ("run --out model.onnx --calibrator nothing.json", "Cannot read the calibrator"),
-        ("run --out run/model.safetensors", "run/config.json belongs to something else"),
+        ("run --out run/model.safetensors", "run/config.json belongs to a run"),
         ("run --out other/model.safetensors", "other/config.json belongs to something else"),
         ("run --out earlier/model.safetensors", "earlier/config.json belongs to something else"),
         ("own --out model.safetensors", "has its own model"),

@@ -20,7 +20,7 @@ from mitjax.calibration import metrics
 from mitjax.config.defaults import flatten
 from mitjax.data.splits import Dataset
 from mitjax.models.catalogue import NETWORKS, Network
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 from mitjax.training import optimizers
 from tests.custom.samples import noise
 from tests.training import runs

@@ -17,11 +17,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mitjax import console, main
 from mitjax.errors import Interrupted, RunError, UserError
-from mitjax.reporting.terminal import format_results
+from mitjax.reporting import findings, renderers
 from mitjax.runs import locking
 from mitjax.runs.folder import RunFolder
 from mitjax.training import loop
-from mitjax.training.schedules import make_schedule
+from mitjax.training.optimizers import make_schedule
 from tests.training import runs
 
 
@@ -206,7 +206,7 @@ def test_zero_epochs_only_evaluate_into_a_folder_named_for_the_run(tmp_path, mon
 
     assert results["verdict"] is None
     assert "last layer is random" in results["warnings"][0]
-    assert "calibrated" not in format_results(results)
+    assert "calibrated" not in renderers.terminal(findings.of_run(results))
 
 
 @pytest.mark.usefixtures("undisturbed")

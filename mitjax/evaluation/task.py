@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from mitjax.errors import UserError
-from mitjax.evaluation import judging
+from mitjax.evaluation.saved_predictions import runs_in
 from mitjax.files import user_path
-from mitjax.predictions.fitted import FittedCalibrator
-from mitjax.predictions.load import is_path
+from mitjax.outputs import Output, Outputs
+from mitjax.predictions.file_types import is_path
+from mitjax.predictions.fitted_calibrator import FittedCalibrator
 from mitjax.runs.folder import RunFolder
+from mitjax.runs.logits import origin_of_logits
+from mitjax.runs.stored import StoredRun
 
 OWN_TEST_SET = "test"
 MAX_PARTNERS = 1000
@@ -23,10 +26,10 @@ _NAME = re.compile(r'[^.\s/\\:*?"<>|][^/\\:*?"<>|]{0,49}')
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class EvaluationTask:
     """With no `data`, the labelled set is the run's own test split."""
 
-    runs: Sequence[RunFolder]
+    runs: Sequence[StoredRun]
     data: Mapping[str, Path]
     unknown: Mapping[str, Path]
     corruptions: bool
@@ -65,20 +68,30 @@ class Request:
     def names(self) -> list[str]:
         return [*self.labelled, *self.unknown, *self.corrupted]
 
+    def claim_logits(self, outputs: Outputs, folder: str | os.PathLike[str]) -> dict[str, Output]:
+        """A file in that folder for each set."""
+        return {
+            name: outputs.claim(
+                os.path.join(folder, f"{name}.npz"),  # noqa: PTH118 (a Path would turn gs:// into a local name)
+                is_ours=lambda path: origin_of_logits(path) is not None,
+                may_create_folder=True,
+            )
+            for name in self.names
+        }
 
-def find_runs(given: Any) -> list[RunFolder]:
+
+def find_runs(given: Any) -> list[StoredRun]:
     """From a run, a folder of seeds, or a list of those. A run is its folder's path or a `Run`."""
-    found: list[RunFolder] = []
+    found: list[StoredRun] = []
     for each in given if isinstance(given, list | tuple) else [given]:
         path = each if isinstance(each, str | os.PathLike) else getattr(each, "path", None)
         if path is None:
             raise UserError(f"A run is a folder's path, or what mitjax.train returns, and not {each!r}.")
-        found += judging.runs_in(RunFolder(path))
+        found += runs_in(RunFolder(path))
     if not found:
         raise UserError("There is no run to evaluate. Give the folder that training wrote.")
     for index, run in enumerate(found):
-        run.read_results()
-        if run.path in (other.path for other in found[:index]):
+        if run.folder.path in (other.folder.path for other in found[:index]):
             raise UserError(f"The run {run} is given twice. Give each member of an ensemble once.")
     return found
 

@@ -1,0 +1,183 @@
+"""One model's saved predictions with a calibrator fitted to them: `mitjax calibrate`, and its functions."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mitjax.calibration import calibrators, checks
+from mitjax.calibration.assessment import Assessment, Assessor, check_splits
+from mitjax.calibration.calibrators import Ranking
+from mitjax.calibration.policy import PolicyOptions, fit_policy, too_few_rows
+from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
+from mitjax.config.defaults import IMAGENET, OWN_DATA
+from mitjax.errors import Caveat, UserError
+from mitjax.evaluation.saved_predictions import Saved, find_one
+from mitjax.predictions.file_types import FileOrArrays, is_frame, is_path
+from mitjax.predictions.fitted_calibrator import FittedCalibrator, fitted_on
+from mitjax.predictions.question import Hints
+from mitjax.predictions.reader import load
+from mitjax.runs.stored import StoredRun
+
+_PICTURE_SIDE = 160
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibratedModel:
+    model: ModelPredictions
+    run: StoredRun | None
+    calibrator: FittedCalibrator | None
+    assessment: Assessment
+    ranking: Ranking | None
+    advice: list[str]
+
+    @property
+    def stages(self) -> dict[str, Rows]:
+        return self.assessment.stages
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.assessment.to_json() | {
+            "ranking": self.ranking.to_json() if self.ranking else None,
+            "advice": self.advice,
+            "kind": self.model.kind,
+            "assumed": self.model.assumed,
+        }
+
+    def test_pictures(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Only for a run on one's own images. Those that have no file of their own come at the run's size."""
+        if self.run is None or self.run.identity.get("data.name") not in (OWN_DATA, IMAGENET):
+            return []
+        from mitjax.images import pixels  # Slow to import.
+
+        if self.model.ids is not None and self.run.data_path:
+            root = Path(self.run.data_path)
+            files = [root / name for name in self.model.ids[rows].tolist()]
+            if all(file.is_relative_to(root) and ".." not in file.parts and file.is_file() for file in files):
+                return pixels.read(files, slice(None), _PICTURE_SIDE, root)
+        return list(self.run.dataset.test.images(rows))
+
+
+def calibration_report(
+    predictions: FileOrArrays,
+    labels: FileOrArrays | None = None,
+    *,
+    val: FileOrArrays | None = None,
+    val_labels: FileOrArrays | None = None,
+    kind: str | None = None,
+    classes: Sequence[str] | None = None,
+    label_column: str | None = None,
+    score_columns: Sequence[str] | None = None,
+    prediction_column: str | None = None,
+    positive: str | None = None,
+    id_column: str | None = None,
+    num_bins: int = 15,
+    calibrator: str | None = None,
+    coverage: float | None = None,
+    per_class: bool = False,
+    max_error: float | None = None,
+) -> dict[str, Any]:
+    """What `mitjax calibrate --json` prints. The arguments are that command's.
+
+    Where the command takes a file, this also takes an array, or a dict of arrays named as in an `.npz`.
+    Bad input raises a ValueError.
+    """
+    checks.check_num_bins(num_bins)
+    options = PolicyOptions(calibrator, coverage, per_class, max_error)
+    hints = Hints(kind, classes, label_column, score_columns, prediction_column, positive, id_column)
+    if hints == Hints(kind, classes):
+        predictions, val = _by_position(predictions, labels), _by_position(val, val_labels)
+    saved = find_one(predictions)
+    model = load(saved.source, labels, val if val is None else find_one(val).source, val_labels, hints)
+    return calibrate(saved, model, options, num_bins).summary
+
+
+def fit_calibrator(
+    scores: FileOrArrays,
+    labels: FileOrArrays | None = None,
+    method: str = "auto",
+    *,
+    kind: str | None = None,
+    coverage: float | None = None,
+    per_class: bool = False,
+    max_error: float | None = None,
+    **hints: Any,
+) -> FittedCalibrator:
+    """Fits a calibrator. Give it validation rows; of a run, or a file with both splits, it takes those.
+
+    `method` is none, temperature, vector, matrix, isotonic or auto. `coverage` adds prediction sets, and
+    `max_error` a threshold for deferring; half of the rows are then kept for those. Other keywords are those
+    of `calibration_report` that say how to read the scores.
+
+        calibrator = mitjax.fit_calibrator(val_logits, val_labels, coverage=0.9)
+        calibrator(new_logits), calibrator.sets(new_logits)
+    """
+    options = PolicyOptions(method, coverage, per_class, max_error)
+    saved = find_one(scores)
+    model = load(saved.source, labels, None, None, Hints(kind, **hints))
+    calibrator = _fit(saved, model, _rows_to_fit(model), options)
+    for warning in (*model.warnings, *calibrator.warnings):
+        warnings.warn(warning, stacklevel=2)
+    return calibrator
+
+
+def calibrate(
+    saved: Saved,
+    model: ModelPredictions,
+    options: PolicyOptions,
+    num_bins: int,
+    *,
+    must_fit: bool = False,
+    must_rank: bool = False,
+) -> CalibratedModel:
+    """With `must_fit`, a single labelled split counts as validation rows, and nothing is left to test on."""
+    check_splits(model.test, model.val)
+    rows = _rows_to_fit(model) if must_fit or options != PolicyOptions() else model.val
+    if rows and not model.val and not must_fit:
+        raise UserError(
+            " ".join(["--calibrator, --coverage and --max-error need validation rows.", *model.warnings])
+            + " Give them with --val, or add --save to fit on this file's rows without testing."
+        )
+    calibrator = _fit(saved, model, rows, options) if rows else None
+    policy = calibrator.policy if calibrator else None
+    assessor = Assessor(model.val, policy if model.val else None, model.class_names, num_bins, model.positive)
+    assessment = assessor.assess(model.test)
+    first = [*model.warnings, *(policy.warnings if policy and not model.val else ())]
+    assessment = dataclasses.replace(
+        assessment, policy=policy, caveats=[*map(Caveat, first), *assessment.caveats]
+    )
+
+    ranking, advice = policy.ranking if policy else None, []
+    if rows and not ranking and (options.method is None or must_rank) and calibrators.has_enough_rows(rows):
+        ranking = calibrators.rank(rows, calibrators.QUICK)
+    if rows and options.method is None:
+        advice = ranking.advice() if ranking else [too_few_rows(rows)]
+    return CalibratedModel(model, saved.run, calibrator, assessment, ranking, advice)
+
+
+def _by_position(scores: Any, labels: FileOrArrays | None) -> Any:
+    """Beside an array of labels, a data frame of floats is an array, whatever its columns are called."""
+    if not is_frame(scores) or labels is None or is_path(labels) or is_frame(labels):
+        return scores
+    are_floats = all(np.asarray(scores[name]).dtype.kind == "f" for name in scores.columns)
+    return np.asarray(scores) if are_floats else scores
+
+
+def _rows_to_fit(model: ModelPredictions) -> Predictions:
+    if not isinstance(rows := model.val or model.test, Predictions):
+        raise UserError(
+            f"A calibrator needs every class's score, and {model.name} holds only the top label's "
+            "confidence. Save all logits or, for two classes, say whose score it is with --positive."
+        )
+    return rows
+
+
+def _fit(
+    saved: Saved, model: ModelPredictions, rows: Predictions, options: PolicyOptions
+) -> FittedCalibrator:
+    return fitted_on(model, rows, fit_policy(rows, options, model.class_names), saved.origin())

@@ -1,0 +1,195 @@
+"""Runs on other sets of images: each set's figures, and the reasons to distrust them."""
+
+import dataclasses
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mitjax import console
+from mitjax.calibration.assessment import Assessor
+from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, separation
+from mitjax.calibration.policy import Policy
+from mitjax.calibration.predictions import from_logits
+from mitjax.config.defaults import IMAGENET
+from mitjax.data.named_sets import ImageSet, open_set
+from mitjax.data.quality import MIN_VAL_SIZE
+from mitjax.data.sources.layout import split_of
+from mitjax.evaluation.ensemble import Ensemble, check_members
+from mitjax.evaluation.task import EvaluationTask
+from mitjax.outputs import Output
+from mitjax.runs.logits import write_logits
+from mitjax.runs.stored import StoredRun
+from mitjax.runs.trained import Run
+
+_SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
+_SAME_LOGIT, _COMPARED_CLASSES = 5e-5, 8
+
+
+def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any]:
+    """What `mitjax evaluate --json` prints. `saved` has a file for each set's logits, or is empty."""
+    members = [Run(run) for run in task.runs]
+    check_members(task.runs, ["val"] if task.data else ["val", "test"])
+    first, names = members[0], members[0].class_names
+    own, given = first.stored.splits, task.calibrator
+    if given:
+        given.for_classes(names, f"the run {first.stored}")
+
+    summaries, confidences = {}, {}
+    with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
+        sets = _open_sets(task, first, Path(scratch))
+        ensemble = Ensemble(task, members, sets, Path(scratch))
+        with console.progress_bar(total=ensemble.num_passes, unit=" images", leave=False, delay=1) as bar:
+            ensemble.on_images = bar.update
+            val = own["val"]._replace(logits=ensemble.validation_logits())
+            assessor = Assessor.from_logits(val.logits, val.labels, names, given.policy if given else None)
+            warnings = list(_calibrator_warnings(task, members, ensemble.origin, assessor.policy))
+            for name in task.names:
+                bar.set_description(ascii(name)[1:-1], refresh=False)
+                logits, is_corrupted = ensemble.logits(name), name in task.corrupted
+                labels, ids = _labels_and_ids(sets.get(task.labelled[0] if is_corrupted else name), first)
+                if labels is None:
+                    confidences[name] = assessor.confidence(logits)
+                else:
+                    assessment = assessor.assess(from_logits(logits, labels))
+                    if is_corrupted:  # Over fifty sets of a thousand classes would be too much to read.
+                        assessment = dataclasses.replace(assessment, classes=None, positive_class=None)
+                    summaries[name] = assessment.to_json()
+                    confidences[name] = assessment.stages.get(AFTER, assessment.stages[BEFORE]).confidence
+                if name in sets:
+                    warnings += _set_warnings(
+                        name, task.paths[name], sets[name], logits, val.logits, first.stored
+                    )
+                if saved:
+                    splits = {"test": (logits, labels, ids)} | ({} if labels is None else {"val": val})
+                    with saved[name].open() as file:
+                        write_logits(file, names, splits, ensemble.origin)
+        fingerprints = {
+            name: each.fingerprint(first.image_size, first.decoding) for name, each in sets.items()
+        }
+
+    known = confidences[task.labelled[0]]
+    result = {
+        "runs": list(map(str, task.runs)),
+        "calibrator": assessor.policy and assessor.policy.method,
+        "has_saved_calibrator": given is not None,
+        "mixup_inference": task.mixup_inference and int(task.mixup_inference),
+        "sets": summaries,
+        "unknown": {name: _unknown(known, confidences[name], assessor.policy) for name in task.unknown},
+        "corruptions": _corruptions(task, summaries),
+        "fingerprints": fingerprints,
+        "warnings": list(dict.fromkeys(warnings)),
+    }
+    if len(members) == 1:
+        first.stored.add_evaluation(result)
+    return result
+
+
+def _open_sets(task: EvaluationTask, run: Run, scratch: Path) -> dict[str, ImageSet]:
+    sets = {}
+    for index, (name, path) in enumerate(task.paths.items()):
+        folder, is_labelled = scratch / str(index), name in task.data
+        sets[name] = found = open_set(path, run.class_names, run.decoding, folder, is_labelled=is_labelled)
+        if found.split:
+            console.note(f"The set {name!r} is the {_SPLIT_TITLES[found.split]} split of {path}.")
+    return sets
+
+
+def _labels_and_ids(found: ImageSet | None, run: Run) -> tuple[np.ndarray | None, Sequence[str] | None]:
+    """Of a set, or else of the run's own test split."""
+    if found is None:
+        return run.stored.splits["test"].labels, run.stored.splits["test"].ids
+    return None if found.classes is None else found.labels(run.class_names), found.ids
+
+
+def _unknown(known: np.ndarray, unknown: np.ndarray, policy: Policy | None) -> dict[str, Any]:
+    """From the confidences on known and on unknown images."""
+    rule = policy.accept_rule if policy else None
+    return separation(known, unknown) | {
+        "n": len(unknown),
+        "mean_confidence": float(unknown.mean()),
+        "accepted": float(rule.accepts(unknown).mean()) if rule else None,
+    }
+
+
+def _corruptions(task: EvaluationTask, summaries: Mapping[str, Any]) -> dict[str, Any] | None:
+    if not task.corruptions:
+        return None
+    by_kind: dict[str, list[str]] = {}
+    for name, (kind, _) in task.corrupted.items():
+        by_kind.setdefault(kind, []).append(name)
+    keys = [prefix + name for prefix in (BEFORE, AFTER) for name in METRICS] + ["noise_floor"]
+
+    def mean(names: Sequence[str], key: str) -> float | None:
+        values = [summaries[name][key] for name in names]
+        return None if None in values else statistics.fmean(values)
+
+    by_severity = [
+        {"severity": severity} | {key: mean(names, key) for key in keys}
+        for severity, names in enumerate(zip(*by_kind.values(), strict=True), 1)
+    ]
+    return {"set": task.labelled[0], "sets": by_kind, "by_severity": by_severity}
+
+
+def _calibrator_warnings(
+    task: EvaluationTask, members: Sequence[Run], origin: str, policy: Policy | None
+) -> Iterator[str]:
+    if task.calibrator:
+        yield from task.calibrator.warnings
+        if task.calibrator.inputs.run not in (None, origin):
+            yield (
+                "The calibrator was fitted on other logits than these, so its confidences and guarantees do "
+                "not hold. Write them with --save DIR, and fit one with "
+                "`mitjax calibrate DIR/NAME.npz --save`."
+            )
+    elif len(members) == 1 and not task.mixup_inference:
+        yield from members[0].warnings
+    elif policy is None:
+        yield "The runs had no validation images, so there is no temperature: the confidences are unscaled."
+    else:
+        yield from policy.warnings
+        if policy.n_fit < MIN_VAL_SIZE:
+            yield (
+                f"The validation set of {policy.n_fit} images is too small to fit a temperature, so the "
+                f"confidences may be far off. Train with {MIN_VAL_SIZE} or more."
+            )
+
+
+def _set_warnings(
+    name: str, path: Path, found: ImageSet, logits: np.ndarray, val_logits: np.ndarray, run: StoredRun
+) -> Iterator[str]:
+    yield from (f"The set {name!r}: {warning}" for warning in found.warnings)
+    if found.classes is None:
+        return
+    if _lies_in_training_data(path, found, run) or _repeats(logits, val_logits):
+        yield (
+            f"The set {name!r} holds images that trained or calibrated the model, so its figures look too "
+            "good. Leave --data out for the run's own test split."
+        )
+
+
+def _lies_in_training_data(path: Path, found: ImageSet, run: StoredRun) -> bool:
+    trained_on = run.config.data.path
+    if not trained_on or not path.resolve().is_relative_to(root := Path(trained_on).resolve()):
+        return False
+    splits = {found.split, *map(split_of, path.resolve().relative_to(root).parts)} - {None}
+    # An ImageNet run is tested on the folder `val`.
+    ids = run.splits["test"].ids
+    is_tested_on_val = ids and split_of(ids[0].split("/")[0]) == "val"
+    tested = "val" if run.config.data.name == IMAGENET and is_tested_on_val else "test"
+    return tested not in splits and (bool(splits) or path.resolve() == root)
+
+
+def _repeats(logits: np.ndarray, val_logits: np.ndarray) -> bool:
+    """Whether most validation images are in the set, wherever it lies: they have the same logits."""
+    from scipy.spatial import KDTree  # Slow to import.
+
+    distinct = np.unique(val_logits[:, :_COMPARED_CLASSES].round(3), axis=0, return_index=True)[1]
+    if len(distinct) < 10:
+        return False
+    tree = KDTree(np.nan_to_num(logits[:, :_COMPARED_CLASSES], neginf=-1e9))
+    sought = np.nan_to_num(val_logits[distinct, :_COMPARED_CLASSES], neginf=-1e9)
+    return bool(np.isfinite(tree.query(sought, p=np.inf, distance_upper_bound=_SAME_LOGIT)[0]).mean() > 0.8)

@@ -1,0 +1,49 @@
+"""The form of a run's `logits.npz`, which the files of `evaluate --save` share."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+_ORIGIN = "mitjax_fingerprint"
+
+
+class SplitLogits(NamedTuple):
+    """`ids` are the names of the images' files, if they have any."""
+
+    logits: np.ndarray
+    labels: np.ndarray
+    ids: Sequence[str] | None
+
+
+def write_logits(
+    file: IO[bytes], class_names: Sequence[str], splits: Mapping[str, tuple], origin: str | None = None
+) -> None:
+    """Each split is as in `SplitLogits`, but may lack its labels. `origin` tells which model gave them."""
+    arrays: dict[str, Any] = {_ORIGIN: origin}
+    for split, parts in splits.items():
+        arrays |= {f"{split}_{name}": part for name, part in zip(SplitLogits._fields, parts, strict=True)}
+    arrays["class_names"] = np.array(class_names, str)
+    np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
+
+
+def read_logits(file: IO[bytes], splits: Sequence[str]) -> dict[str, SplitLogits]:
+    with np.load(file) as arrays:
+        return {
+            split: SplitLogits(
+                arrays[f"{split}_logits"],
+                arrays[f"{split}_labels"],
+                arrays[f"{split}_ids"].tolist() if f"{split}_ids" in arrays else None,
+            )
+            for split in splits
+        }
+
+
+def origin_of_logits(path: Path) -> str | None:
+    """None unless `write_logits` wrote the file, and was given one."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with np.load(path) as arrays:
+        return str(arrays[_ORIGIN]) if _ORIGIN in arrays else None

@@ -1,0 +1,202 @@
+"""A finished run as it is stored: its files, its splits and its origin. Nothing here needs JAX."""
+
+import contextlib
+import datetime
+import functools
+import hashlib
+import json
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from ml_collections import ConfigDict
+
+from mitjax import console
+from mitjax.buckets import names_in
+from mitjax.calibration.temperature import grid_warnings
+from mitjax.config.defaults import FIXED_KEYS, flatten, is_option, with_defaults
+from mitjax.data.splits import Dataset
+from mitjax.errors import UserError
+from mitjax.images.decoding import Decoding
+from mitjax.run_files import CONFIG, EVALUATIONS, LOGITS, RESULTS
+from mitjax.runs.folder import RESTORE, RunFolder
+from mitjax.runs.identity import identity
+from mitjax.runs.logits import SplitLogits, read_logits
+
+EVALUATION_VERSION = 1
+
+_FACTS = ("dataset", "backbone", "method", "n_train", "data_fingerprint")
+
+
+class StoredRun:
+    """Only results.json must be there, as in a copy that `report --keep` made. The rest is read on first use.
+
+    Whatever is missing or damaged raises a `UserError`.
+    """
+
+    def __init__(
+        self, folder: RunFolder, results: dict[str, Any], description: dict[str, Any] | None = None
+    ) -> None:
+        self.folder, self.results, self._description = folder, results, description
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        folder = RunFolder(path)
+        return cls(folder, folder.read_results())
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def origin(self) -> str:
+        """Tells one trained model from another, wherever its folder has been moved."""
+        figures = [self.results.get(key) for key in ("data_fingerprint", "steps", "seed", "accuracy", "nll")]
+        return hashlib.sha256(json.dumps(figures).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """The content of config.json."""
+        return self._description or self.folder.read_config()
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """Empty if the folder holds no config."""
+        return identity(self.description) if self.folder.holds(CONFIG) else {}
+
+    def recipe(self) -> dict[str, Any]:
+        """All that the seeds of one model share."""
+        settings = {key: value for key, value in self.identity.items() if key != "seed"}
+        return {key: self.results.get(key) for key in _FACTS} | settings
+
+    @functools.cached_property
+    def config(self) -> ConfigDict:
+        description = self.description
+        with _noticing_damage(self.folder):
+            return as_config(description)
+
+    @property
+    def data_path(self) -> str | None:
+        """Where the user's images lay, if the run had any and its config says so."""
+        return flatten(self.description).get("data.path") if self.folder.holds(CONFIG) else None
+
+    @property
+    def class_names(self) -> list[str]:
+        description = self.description
+        with _noticing_damage(self.folder):
+            return [str(name) for name in description["data_summary"]["class_names"]]
+
+    @property
+    def image_size(self) -> int:
+        description = self.description
+        with _noticing_damage(self.folder):
+            return int(description["data_summary"]["image_shape"][0])
+
+    @property
+    def decoding(self) -> Decoding:
+        return stored_decoding(self.folder, self.description)
+
+    @property
+    def steps(self) -> int:
+        with _noticing_damage(self.folder):
+            return int(self.results["steps"])
+
+    @property
+    def temperature(self) -> float | None:
+        with _noticing_damage(self.folder):
+            temperature = self.results["temperature"]
+            if temperature is not None and not 0 < temperature < math.inf:
+                raise ValueError(f"the temperature is {temperature}")
+            return temperature
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that concern its predictions, and not only its figures."""
+        temperature = self.temperature
+        with _noticing_damage(self.folder):
+            # The first release did not set these apart. The one about the paper's grid can be worked out.
+            about_grid = grid_warnings(self.results.get("paper_temperature"), temperature)
+            about_figures = self.results.get("figure_warnings", about_grid)
+            return [text for text in self.results["warnings"] if text not in about_figures]
+
+    @functools.cached_property
+    def splits(self) -> dict[str, SplitLogits]:
+        """The held-out rows, as "val" and "test"."""
+        try:
+            with (self.folder.path / LOGITS).open("rb") as file:
+                return read_logits(file, ("val", "test"))
+        except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(f"{LOGITS} in {self} is missing or damaged ({error}). {RESTORE}") from error
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        """The data on which it was trained, which may have been moved or changed since."""
+        from mitjax.data.loading import load_dataset  # Slow to import.
+
+        dataset = load_dataset(self.config.data, decoding=self.decoding)
+        if dataset.fingerprint != self.results.get("data_fingerprint"):
+            raise UserError("The data has changed since the run was trained.")
+        return dataset
+
+    def add_evaluation(self, result: Mapping[str, Any]) -> None:
+        """Each evaluation is a new file, and none is ever changed."""
+        # A run's folder gets shared, and where it once lay is no part of it.
+        content = {key: value for key, value in result.items() if key != "runs"}
+        content |= {"format_version": EVALUATION_VERSION, "run": self.origin}
+        name = f"{EVALUATIONS}/{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}.json"
+        content["created"] = datetime.datetime.now(datetime.UTC).isoformat()
+        try:
+            (self.folder.path / EVALUATIONS).mkdir(exist_ok=True)
+            if name not in self.evaluation_names():
+                self.folder.write(name, json.dumps(content, allow_nan=False).encode())
+        except Exception as error:  # A bucket's refusals are not all OSErrors.
+            console.warn(f"The figures are not kept in {self}, so `report` will not show them ({error}).")
+
+    def evaluation_names(self) -> list[str]:
+        """From the run's folder."""
+        try:
+            found = names_in(self.folder.path / EVALUATIONS)
+        except NotADirectoryError:
+            return []
+        except OSError as error:
+            raise UserError(
+                f"Cannot list {EVALUATIONS} in {self} ({error}). Check its permissions."
+            ) from error
+        return sorted(f"{EVALUATIONS}/{name}" for name in found if name.endswith(".json") and name[0] != ".")
+
+    def read_evaluation(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder.path / name).read_bytes())
+            is_newer, origin = content["format_version"] > EVALUATION_VERSION, content.get("run")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{name} is damaged ({error!r}). Delete it, and evaluate again.") from error
+        if is_newer:
+            raise UserError(f"{name} has format version {content['format_version']}. Upgrade mitjax.")
+        if origin != self.origin:
+            raise UserError(f"{name} is of another model than the folder's. Delete it, and evaluate again.")
+        return content
+
+
+def as_config(description: Mapping[str, Any]) -> ConfigDict:
+    config = with_defaults({k: v for k, v in flatten(description).items() if k in FIXED_KEYS or is_option(k)})
+    if config.data.mean is None or config.data.std is None:
+        raise ValueError("it gives no normalisation")
+    return config
+
+
+def stored_decoding(folder: RunFolder, description: Mapping[str, Any]) -> Decoding:
+    """How the images became pixels when the run began. It need not be finished."""
+    with _noticing_damage(folder):
+        return Decoding.from_json(description["data_summary"].get("decoding"))
+
+
+@contextlib.contextmanager
+def _noticing_damage(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{CONFIG} or {RESULTS} in {folder} is damaged ({type(error).__name__}: {error})\n{RESTORE}"
+        ) from error

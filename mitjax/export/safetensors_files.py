@@ -8,11 +8,10 @@ from typing import NamedTuple
 import safetensors.numpy
 
 from mitjax.errors import UserError
-from mitjax.export.layouts import lay_out
 from mitjax.export.network import FORMAT, description, float32_network
 from mitjax.models import hub
-from mitjax.models.catalogue import NETWORKS
-from mitjax.models.frozen import unwrapped
+from mitjax.models.cards import Classifier
+from mitjax.models.catalogue import export_network
 from mitjax.outputs import Output, Outputs
 from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
@@ -56,10 +55,12 @@ def claim(outputs: Outputs, weights: Output, run: StoredRun) -> ExportFiles:
 def write(files: ExportFiles, run: Run) -> str | None:
     """Returns what a reader of the files must be warned of."""
     config, (skeleton, weights) = run.stored.config, float32_network(run)
-    layout = lay_out(unwrapped(skeleton.for_evaluation(*weights)), run, config)
+    classifier = Classifier(
+        run.class_names, run.image_size, run.decoding.centre_crop, config.data.mean, config.data.std
+    )
+    layout = export_network(skeleton.for_evaluation(*weights), config, classifier)
     ours = description(run) | {
         "weights": files.weights.path.name,
-        "model": {key: config.model[key] for key in ("name", *NETWORKS[config.model.name].options)},
         **layout.card.get("mitjax", {}),
         "calibrator_file": json.loads(run.calibrator.to_text()),
     }

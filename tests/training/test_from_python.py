@@ -19,7 +19,8 @@ from mitjax import __main__ as commands
 from mitjax.calibration import metrics
 from mitjax.config.defaults import flatten
 from mitjax.data.splits import Dataset
-from mitjax.models.catalogue import NETWORKS, Network
+from mitjax.models.catalogue import NETWORKS
+from mitjax.models.family import Family
 from mitjax.runs.final_config import checked
 from mitjax.training import optimizers
 from tests.custom.samples import noise
@@ -34,10 +35,15 @@ class Linear(nnx.Module):
         return self.layer(x.reshape(len(x), -1))
 
 
+class Linears(Family):
+    def build(self, keys, num_classes, *, dtype, seed):
+        return Linear(num_classes, dtype, seed)
+
+
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(NETWORKS, "linear", Network(Linear))
+    monkeypatch.setitem(NETWORKS, "linear", Linears())
     config = mitjax.load_config("configs/digits.py:erm")
     config.model.name, config.num_epochs = "linear", 3
     return config

@@ -65,12 +65,13 @@ queue_for_a_gpu() {
 }
 
 # NCCL must reach the GPUs of a node's other tasks, which a cgroup hides once Slurm binds each task to its own.
-# Before 23.11, srun refuses the flag that allows that, so there the binding is dropped.
-flag_to_share_gpus() {
+share_gpus_among_tasks() {
   if [[ $(scontrol --version) =~ ([0-9]+)\.([0-9]+) ]] && ((10#${BASH_REMATCH[1]}${BASH_REMATCH[2]} < 2311)); then
-    [[ -z ${SLURM_GPUS_PER_TASK-}${SLURM_GPU_BIND-}${SLURM_TRES_BIND-} ]] || echo --gpu-bind=none
+    # This srun refuses the flag, so it must bind nothing. In 22.05, --gpu-bind=none would also unset
+    # CUDA_VISIBLE_DEVICES, and the tasks could take another job's GPUs.
+    unset SLURM_GPUS_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND
   else
-    echo "--gres-flags=${SLURM_GRES_FLAGS:+$SLURM_GRES_FLAGS,}allow-task-sharing"
+    sharing="--gres-flags=${SLURM_GRES_FLAGS:+$SLURM_GRES_FLAGS,}allow-task-sharing"
   fi
 }
 
@@ -135,7 +136,7 @@ if [[ -z ${SLURM_GPUS_ON_NODE-}${SLURM_JOB_GPUS-} && $JAX_PLATFORMS != cpu ]]; t
 fi
 
 sharing=''
-if ((tasks > 1)) && [[ $JAX_PLATFORMS != cpu ]]; then sharing=$(flag_to_share_gpus); fi
+if ((tasks > 1)) && [[ $JAX_PLATFORMS != cpu ]]; then share_gpus_among_tasks; fi
 
 give_notice >/dev/null &
 timer=$!

@@ -107,7 +107,9 @@ def cluster(tmp_path_factory):
         ("--gpus-per-node=3", ["0,1,2"]),
         ("--gpus=2 --ntasks=2", ["0,1", "0,1"]),
         ("--gpus-per-node=2 --ntasks-per-node=2", ["0,1", "0,1"]),
-        ("--gpus-per-task=1 --ntasks=2", ["0,1", "0,1"]),  # Before Slurm 23.11 the script drops the binding.
+        # Before Slurm 23.11, the script drops the binding.
+        ("--gpus-per-task=1 --ntasks=2", ["0,1", "0,1"]),
+        ("--gpus=2 --ntasks=2 --gpu-bind=single:1", ["0,1", "0,1"]),
         ("--gpus=1 --time=5", ["0"]),
     ],
 )

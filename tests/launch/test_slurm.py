@@ -96,14 +96,20 @@ def test_a_job_that_named_no_gpu_queues_for_one_unless_it_wants_the_cpu(world, j
     [
         ({"SLURM_VERSION": "23.11.0"}, ["--gres-flags=allow-task-sharing"]),
         ({"SLURM_GRES_FLAGS": "enforce-binding"}, ["--gres-flags=enforce-binding,allow-task-sharing"]),
-        ({"SLURM_VERSION": "23.02.7", "SLURM_GPUS_PER_TASK": "1"}, ["--gpu-bind=none"]),
-        ({"SLURM_VERSION": "22.05.8"}, []),
+        ({"SLURM_VERSION": "23.02.7"}, []),
         ({"SLURM_NTASKS": "1"}, []),
     ],
 )
 def test_tasks_can_reach_each_others_gpus(world, job, environment, expected):
     assert world.run(job, **environment).returncode == 0
     assert [flag for flag in world.calls("srun")[0] if flag.startswith("--g")] == expected
+
+
+def test_an_older_srun_binds_no_gpus(world, job):
+    (world.folder / "bin/srun").write_text('#!/bin/sh\necho "$SLURM_GPUS_PER_TASK$SLURM_GPU_BIND"')
+    binding = {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "closest"}
+    assert world.run(job, **binding).stdout == "1closest\n"
+    assert world.run(job, **binding, SLURM_VERSION="22.05.8").stdout == "\n"
 
 
 def test_a_lone_task_may_take_several_gpus(world, job):

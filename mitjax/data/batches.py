@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mitjax.data.splits import Split
-from mitjax.data.streaming import Request, Stream
+from mitjax.data.streaming import Selection, Stream
 from mitjax.images import cropping
 from mitjax.methods.interface import Pair, Pairing
 
@@ -69,12 +69,12 @@ class Batches:
         """Decodes an image once for all its pairs. Its position in the global batch decides its crop."""
 
         @functools.lru_cache(_STEPS_PLANNED)
-        def plan(step: int) -> tuple[np.ndarray, np.ndarray, Request]:
+        def plan(step: int) -> tuple[np.ndarray, np.ndarray, Selection]:
             rows, positions = self._shared(step, share)
-            distinct, places, _ = Request.of(positions)
+            distinct, places, _ = Selection.of(positions)
             rng = np.random.default_rng([self._seed, _CROP_STREAM, step])
             draws = rng.random((len(rows), cropping.DRAWS_PER_BOX))
-            return rows, positions, Request(self._train.rows[rows[distinct]], places, draws[distinct])
+            return rows, positions, Selection(self._train.rows[rows[distinct]], places, draws[distinct])
 
         with contextlib.closing(stream.batches(steps, lambda step: plan(step)[-1])) as decoded:
             for step, images in zip(steps, decoded, strict=True):

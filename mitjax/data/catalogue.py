@@ -1,10 +1,41 @@
-"""The data sets that `data.name` can name."""
+"""The sources that a config can name."""
+
+from pathlib import Path
 
 from mitjax.config.defaults import IMAGENET, OWN_DATA
-from mitjax.data.sources import cifar, digits, svhn, tiny_imagenet
+from mitjax.data.source import Found, Source
+from mitjax.data.sources import arrays, built_in, folders
+from mitjax.images.decoding import Decoding
 
 SOURCES = {
     source.name: source
-    for source in (digits.DIGITS, svhn.SVHN, cifar.CIFAR10, cifar.CIFAR100, tiny_imagenet.TINY_IMAGENET)
+    for source in (
+        built_in.DIGITS,
+        built_in.SVHN,
+        built_in.CIFAR10,
+        built_in.CIFAR100,
+        built_in.TINY_IMAGENET,
+    )
 }
 NAMES = (*SOURCES, IMAGENET, OWN_DATA)
+_OWN_VAL_SIZE = 5000
+
+
+def own_files(decoding: Decoding) -> Source:
+    """The source behind a user's `data.path`: class folders or arrays, told by what is there."""
+
+    def find(root: Path) -> Found:
+        files = arrays.files_in(root)
+        return arrays.find(files) if files else folders.find(root, refuses_doubts=decoding.refuses_doubts)
+
+    remedy = "data.path takes a folder or archive with a folder of images for each class, or an .npz."
+    return Source(OWN_DATA, find, _OWN_VAL_SIZE, remedy=remedy)
+
+
+def from_tfds(name: str, cache_dir: str | None) -> tuple[Source, Path]:
+    """The source behind `data.tfds_name`, and the folder that it reads."""
+    from mitjax.data.sources import tfds_named  # TFDS takes seconds to import.
+
+    found, folder = tfds_named.fetch(name, cache_dir)
+    remedy = "Delete that folder to have TFDS prepare it again, or choose another data.tfds_name."
+    return Source(OWN_DATA, lambda _: found, _OWN_VAL_SIZE, has_records=True, remedy=remedy), folder

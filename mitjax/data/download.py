@@ -4,10 +4,9 @@ import hashlib
 import io
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mitjax import console
-from mitjax.data.source import Download
 from mitjax.errors import PassingFault, UserError, is_disk_full
 from mitjax.retrying import patiently, says_try_later
 
@@ -17,6 +16,16 @@ _CHUNK_BYTES = 1 << 15
 # If no connection to the server can be made by then, this machine is taken to be offline.
 _FIRST_CONTACT_SECONDS = 15
 _OTHER_WAY = "fetch the data another way and pass --config.data.path=ARCHIVE_OR_FOLDER."
+
+
+class Download(NamedTuple):
+    url: str
+    algorithm: str
+    checksum: str
+
+    @property
+    def filename(self) -> str:
+        return self.url.rsplit("/", 1)[-1]
 
 
 def fetch(download: Download, folder: Path) -> Path:

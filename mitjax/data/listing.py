@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from mitjax.images import opening
+from mitjax.images import pictures
 
 # A file with one of these is meant as an image, and is reported if it cannot be read.
 _SUFFIXES = frozenset(
@@ -26,6 +26,14 @@ def plain_name(path: Path) -> str:
 
 def subfolders(folder: Path) -> list[Path]:
     return _visible(folder, are_folders=True)
+
+
+def filled_subfolders(folder: Path) -> list[Path]:
+    return list(filter(has_images, subfolders(folder)))
+
+
+def has_images(folder: Path) -> bool:
+    return any(images_below(folder))
 
 
 def images_in(folder: Path) -> list[Path]:
@@ -59,7 +67,7 @@ def is_image(path: Path) -> bool:
         return False
     # Downloads often come without a suffix.
     try:
-        with opening.leniently(), opening.open_image(path):
+        with pictures.leniently(), pictures.opened(path):
             return True
     except Exception:  # Pillow reports what is no image with many types.
         return False

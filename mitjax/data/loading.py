@@ -1,23 +1,17 @@
 """From the `data` keys of a config to a data set."""
 
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from mitjax import console
 from mitjax.config.defaults import IMAGENET, OWN_DATA
-from mitjax.data import cache, splits
-from mitjax.data.catalogue import SOURCES
-from mitjax.data.prepared import Prepared
+from mitjax.data import cache, catalogue, splits
 from mitjax.data.quality import balancing_caveat, find_caveats
-from mitjax.data.source import Contents, Examples, Source
-from mitjax.data.sources import custom
-from mitjax.data.sources.user_data import SizeRange
+from mitjax.data.source import Source
+from mitjax.data.store import SizeRange, View
 from mitjax.errors import UserError
-from mitjax.images import pixels as images
 from mitjax.images.decoding import NEWEST, Decoding
 from mitjax.text import shortlist
 
@@ -43,30 +37,32 @@ def load_dataset(
     is_own = data.name in (OWN_DATA, IMAGENET)
     sizes = (sizes or (_SIZES_PRETRAINED if pretrained else _SIZES_FROM_SCRATCH)) if is_own else _ANY_SIZE
     sizes = SizeRange(data.image_size, data.image_size) if data.image_size else sizes
-    dataset = _load_own(data, sizes, decoding.version) if is_own else _load_built_in(data, sizes)
+    # No other kind of run was ever read in an earlier way.
+    decoding = decoding if data.name == OWN_DATA and not data.stream else NEWEST
+    view = View(sizes, data.stream, data.min_crop_area)
+    dataset = _load_own(data, view, decoding) if is_own else _load_built_in(data, view)
     if data.balanced:
         return dataclasses.replace(dataset, caveats=[*dataset.caveats, balancing_caveat(dataset)])
     return dataset
 
 
-def _load_built_in(data: ConfigDict, sizes: SizeRange) -> splits.Dataset:
-    source = SOURCES[data.name]
-    source = _resized(source, data.image_size) if data.image_size and not data.stream else source
-    return _split(_prepare(source, data.path, data, sizes), data, source, stratify=False)
+def _load_built_in(data: ConfigDict, view: View) -> splits.Dataset:
+    source = catalogue.SOURCES[data.name]
+    collection = cache.prepare(source, data.path, data.cache_dir, view)
+    # A run names its images' files only where they are the user's own.
+    return _split(dataclasses.replace(collection, file_names=lambda split: []), data, source, stratify=False)
 
 
-def _load_own(data: ConfigDict, sizes: SizeRange, decoding_version: int) -> splits.Dataset:
+def _load_own(data: ConfigDict, view: View, decoding: Decoding) -> splits.Dataset:
     if data.path is not None:
-        source, path = custom.own_files(sizes, decoding_version), data.path
+        source, path = catalogue.own_files(decoding), data.path
     else:
-        from mitjax.data.sources import tfds_named  # TFDS takes seconds to import.
-
         name = _IMAGENET_IN_TFDS if data.tfds_name is None else data.tfds_name
-        source, path = tfds_named.fetch(name, data.cache_dir, sizes, decoding_version)
+        source, path = catalogue.from_tfds(name, data.cache_dir)
     if data.name == IMAGENET:
         source = dataclasses.replace(source, val_size=_IMAGENET_VAL_SIZE)
-    prepared = _prepare(source, str(path), data, sizes)
-    dataset = _split(prepared, data, source, stratify=True)
+    collection = cache.prepare(source, str(path), data.cache_dir, view, decoding)
+    dataset = _split(collection, data, source, stratify=True)
 
     counts = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
     if lacking := [name for name, count in zip(dataset.class_names, counts, strict=True) if not count]:
@@ -82,21 +78,15 @@ def _load_own(data: ConfigDict, sizes: SizeRange, decoding_version: int) -> spli
                 f"The data has no {title} split, so one of size {len(part):,} was held out of training, "
                 f"by a stratified draw from data.split_seed={data.split_seed}."
             )
-    caveats = find_caveats(prepared, dataset)
+    caveats = find_caveats(collection, dataset)
     for caveat in caveats:
         console.status(f"warning: {caveat.text}")
     return dataclasses.replace(dataset, caveats=caveats)
 
 
-def _prepare(source: Source, path: str | None, data: ConfigDict, sizes: SizeRange) -> Prepared:
-    if data.stream:
-        return cache.prepare_for_streaming(source, path, data.cache_dir).open(sizes, data.min_crop_area)
-    return cache.prepare(source, path, data.cache_dir)
-
-
-def _split(prepared: Prepared, data: ConfigDict, source: Source, stratify: bool) -> splits.Dataset:
+def _split(collection: splits.Collection, data: ConfigDict, source: Source, stratify: bool) -> splits.Dataset:
     return splits.split(
-        prepared,
+        collection,
         seed=data.split_seed,
         recipe_val_size=source.val_size,
         val_size=data.val_size,
@@ -105,14 +95,3 @@ def _split(prepared: Prepared, data: ConfigDict, source: Source, stratify: bool)
         stratify=stratify,
         tests_on_val=data.name == IMAGENET,
     )
-
-
-def _resized(source: Source, size: int) -> Source:
-    def resize(examples: Examples) -> Examples:
-        return examples._replace(image=lambda row: images.to_pixels(examples.image(row), size))
-
-    def read(files: Sequence[Path]) -> Contents:
-        contents = source.read(files)
-        return contents._replace(splits={name: resize(each) for name, each in contents.splits.items()})
-
-    return dataclasses.replace(source, read=read, variant=str(size))

@@ -12,7 +12,7 @@ from mitjax.errors import RunError
 
 _MAX_RESIDENT_BYTES = 256 << 20
 _CHUNK_BYTES = 8 << 20
-_SPOOLED_AT_ONCE = 256
+_SPOOLED_AT_ONCE = 64
 _ALIGNMENT = 64  # XLA then takes the array without another copy.
 
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from mitjax.data.prepared import Prepared
-from mitjax.data.splits import Dataset, Split
+from mitjax.data.image_list import FEWEST_LEVELS
+from mitjax.data.splits import Collection, Dataset, Split
 from mitjax.errors import Caveat
-from mitjax.images.levels import FEWEST_LEVELS
 from mitjax.text import one_line
 
 MIN_VAL_SIZE = 100
@@ -16,7 +15,7 @@ SHIFTED_FREQUENCIES = (
 )
 
 
-def find_caveats(data: Prepared, dataset: Dataset) -> list[Caveat]:
+def find_caveats(data: Collection, dataset: Dataset) -> list[Caveat]:
     of_test = _overlap(data, dataset.train, dataset.test, "test", "The test figures will look too good")
     of_val = _overlap(
         data, dataset.train, dataset.val, "validation", "The scaled model will be overconfident"
@@ -59,8 +58,8 @@ def _darkness(train: Split) -> list[str]:
     ]
 
 
-def _overlap(data: Prepared, train: Split, held_out: Split, title: str, outcome: str) -> list[str]:
-    seen, digests = (data.digests(each.origin)[each.rows] for each in (train, held_out))
+def _overlap(data: Collection, train: Split, held_out: Split, title: str, outcome: str) -> list[str]:
+    seen, digests = (data.digests[each.origin][each.rows] for each in (train, held_out))
     twins = np.flatnonzero(np.isin(digests, seen))
     if not twins.size:
         return []

@@ -1,26 +1,96 @@
-"""Reads the records of a prepared TFDS data set in any order and from many threads, without TensorFlow."""
+"""TFDS records of images: written in order, and read in any order from many threads, without TensorFlow."""
 
 import contextlib
+import dataclasses
 import functools
 import io
+import math
 import resource
 import struct
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.proto import tf_example_pb2
 
 from mitjax.data import memo
-from mitjax.data.builder import without_gcs
-from mitjax.data.sources.user_data import SPLIT_NAMES, by_split
-from mitjax.images import pixels as images
+from mitjax.data.source import SPLIT_NAMES, Contents, Examples, by_split
+from mitjax.images.pictures import is_image_shape
 
+# A stream keeps all of its shards open.
+_MAX_SHARDS, _LEAST_PER_SHARD = 128, 4096
 _TFRECORD_HEADER = struct.Struct("<Q4x")
 _TFRECORD_FOOTER_BYTES = 4
 _SPARE_FILES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    """TFDS holds all examples of a shard until its end, so each stands for an image that is read late."""
+
+    examples: Examples
+    row: int
+
+    def read(self) -> Any:
+        image = self.examples.original(self.row)
+        return image.read_bytes() if isinstance(image, Path) else image
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.atleast_3d(self.read())
+
+
+class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+    """Writes images as they came, shard by shard, which keeps the source's order and a flat memory.
+
+    TFDS's usual builder shuffles in memory, and needs TensorFlow to go past 1 GB, as Tiny-ImageNet does.
+    """
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def __init__(self, contents: Contents, data_dir: Path, on_image: Callable[[], object]) -> None:
+        self._contents, self._on_image = contents, on_image
+        super().__init__(data_dir=data_dir, file_format="array_record")
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        is_array = isinstance(self._contents.splits["train"].original(0), np.ndarray)
+        pixels = tfds.features.Tensor(shape=(None, None, None), dtype=np.uint8, encoding="bytes")
+        features = {
+            "image": pixels if is_array else tfds.features.Image(),
+            "label": tfds.features.ClassLabel(num_classes=len(self._contents.class_names)),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
+        )
+
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Iterator[Any]]]]:
+        def shards(examples: Examples) -> list[Callable[[], Iterator[Any]]]:
+            rows = range(len(examples.labels))
+            size = max(_LEAST_PER_SHARD, math.ceil(len(rows) / _MAX_SHARDS))
+            return [functools.partial(self._shard, examples, rows[start:][:size]) for start in rows[::size]]
+
+        return {name: shards(examples) for name, examples in self._contents.splits.items()}
+
+    def _shard(self, examples: Examples, rows: range) -> Iterator[tuple[int, dict[str, Any]]]:
+        for row in rows:
+            self._on_image()
+            yield row, {"image": _Unread(examples, row), "label": int(examples.labels[row])}
+
+
+def write(name: str, contents: Contents, data_dir: Path, on_image: Callable[[], object]) -> Path:
+    """Prepares `contents` as the TFDS data set `name`. Returns its folder."""
+    namespace = {"name": name, "__module__": __name__}
+    named = types.new_class(
+        name, (_Builder,), {"skip_registration": True}, lambda body: body.update(namespace)
+    )
+    # TFDS reports on standard output, which is for results.
+    with contextlib.redirect_stdout(io.StringIO()), without_gcs() as download_config:
+        builder = named(contents, data_dir, on_image)
+        builder.download_and_prepare(download_config=download_config)
+    return Path(builder.data_dir)
 
 
 class Records:
@@ -50,7 +120,7 @@ class Records:
             return self._fields(row)["image"].bytes_list.value[0]
         decoders = {key: tfds.decode.SkipDecoding() for key in self._features if key != "image"}
         image = self._features.deserialize_example_np(self._read(row), decoders=decoders)["image"]
-        if image.dtype != np.uint8 or not images.is_image_shape(image.shape):
+        if image.dtype != np.uint8 or not is_image_shape(image.shape):
             raise ValueError(f"it is {image.dtype} of the shape {image.shape}, not uint8 pixels")
         return image
 
@@ -70,6 +140,16 @@ def in_folder(folder: Path, memo_folder: Path) -> dict[str, Records]:
         return of_builder(tfds.builder_from_directory(folder), memo_folder)
 
 
+@contextlib.contextmanager
+def without_gcs() -> Iterator[tfds.download.DownloadConfig]:
+    """Keeps TFDS from looking in its public bucket, which a new builder does with no public way to say no."""
+    before, gcs_utils._is_gcs_disabled = gcs_utils._is_gcs_disabled, True
+    try:
+        yield tfds.download.DownloadConfig(try_download_gcs=False)
+    finally:
+        gcs_utils._is_gcs_disabled = before
+
+
 def _allow_open_files(count: int) -> None:
     """Each shard stays open, and ImageNet's 1,024 would use up the usual limit."""
     limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -82,7 +162,8 @@ def _tfrecords(split: Any, memo_folder: Path | None) -> Callable[[int], bytes]:
     """TFDS's default format, which it reads only through TensorFlow."""
     files = [Path(file) for file in split.filepaths]
     find = functools.partial(_spans, files)
-    spans = memo.remembered(memo_folder, f"spans {split.name}".encode(), find) if memo_folder else find()
+    key = f"spans {split.name} {[file.stat().st_size for file in files]}".encode()
+    spans = memo.remembered(memo_folder, key, find) if memo_folder else find()
     if len(spans) != split.num_examples:
         raise ValueError(f"records of its split {split.name} are missing")
 

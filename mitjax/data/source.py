@@ -1,16 +1,22 @@
-"""What a source of images is."""
+"""What a source of images is: it finds files in a folder, and lists the labelled images that they hold."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mitjax.images.decoding import NEWEST, NEWEST_VERSION, Decoding
+from mitjax.data.download import Download
+from mitjax.data.image_list import ImageList
+from mitjax.images.pictures import Original
+from mitjax.text import shortlist
 
-# An image file, its content, or uint8 pixels.
-Original = Path | bytes | np.ndarray
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 class Images(Protocol):
@@ -22,44 +28,50 @@ class Images(Protocol):
 
 
 class Examples(NamedTuple):
-    """One split. `image(i)` gives uint8 RGB pixels, of one shape for all i. Files have `names`.
-
-    Where that decodes or resizes, `original(i)` gives the image as it came.
-    """
+    """One split. If each image has a file, `files` are their paths from the data's root."""
 
     labels: np.ndarray
-    image: Callable[[int], np.ndarray]
-    names: Sequence[str] = ()
-    original: Callable[[int], Original] | None = None
+    original: Callable[[int], Original]
+    files: Sequence[str] = ()
 
-    def whole(self, row: int) -> Original:
-        return (self.original or self.image)(row)
+    def listed(self, split: str) -> ImageList:
+        return ImageList(
+            self.files or [f"{split} image {row}" for row in range(len(self.labels))], self.original
+        )
 
 
 class Contents(NamedTuple):
-    """The classes of a source, and its splits: "train", and "val" and "test" where it has them.
+    """The classes of a source, and those of the splits "train", "val" and "test" that it has.
 
-    Attributes:
-        decoding: How its files become pixels, and so how a model of it should be shown new ones.
-        warnings: What its user should hear at every start.
-        is_as_at_first: Whether the first decoding gives the very same data, so that both can share a cache.
+    Unless it `has_splits` of its own, all of its images count as "train".
     """
 
     class_names: Sequence[str]
     splits: Mapping[str, Examples]
-    decoding: Decoding = NEWEST
+    has_splits: bool = True
+
+    def listed(self) -> ImageList:
+        """All images, one split after the other."""
+        return ImageList.joined([examples.listed(split) for split, examples in self.splits.items()])
+
+    def check_labels(self) -> None:
+        num_classes = len(self.class_names)
+        for split, (labels, *_) in self.splits.items():
+            if len(labels) == 0:
+                raise ValueError(f"its {split} split holds no images")
+            for row in np.flatnonzero((labels < 0) | (labels >= num_classes))[:1]:
+                raise ValueError(
+                    f"image {row} of its {split} split has the label {labels[row]}, "
+                    f"outside 0 to {num_classes - 1}"
+                )
+
+
+class Found(NamedTuple):
+    """The files that matter in a folder, still unopened, and warnings about what was passed over."""
+
+    files: Sequence[Path]
+    read: Callable[[], Contents]
     warnings: Sequence[str] = ()
-    is_as_at_first: bool = True
-
-
-class Download(NamedTuple):
-    url: str
-    algorithm: str
-    checksum: str
-
-    @property
-    def filename(self) -> str:
-        return self.url.rsplit("/", 1)[-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,43 +80,54 @@ class Source:
 
     Attributes:
         name: Names its TFDS builder and its folder in the cache.
-        read: Reads it from the files that `select` chose.
+        find: Looks for it in a folder.
         val_size: The number of validation images in its recipe.
-        select: Picks the files that matter out of a folder, or says what is missing.
         downloads: Its official files.
         loose_files: Names of its files that are no archives. One stands for the folder that holds it.
         bundled: In place of downloads, an installed package and the file within it.
-        variant: Whatever else `read` depends on, such as a size. Each variant is prepared on its own.
-        decoding_version: That of the decoding by which `read` turns image files into pixels.
-        has_records: Whether its folder is a prepared TFDS data set, which can be streamed where it lies.
+        own_decoder: Turns its image files into arrays, if a run that does not stream has its own way to.
+        has_records: Whether its folder is a prepared TFDS data set, which is read where it lies.
         remedy: What to tell a user whose files cannot be read.
     """
 
     name: str
-    read: Callable[[Sequence[Path]], Contents]
+    find: Callable[[Path], Found]
     val_size: int
-    select: Callable[[Path], Sequence[Path]]
     downloads: Sequence[Download] = ()
     loose_files: Sequence[str] = ()
     bundled: tuple[str, str] | None = None
-    variant: str = ""
-    decoding_version: int = NEWEST_VERSION
+    own_decoder: Callable[[Original], Original] = lambda image: image
     has_records: bool = False
     remedy: str = "Point data.path at an intact archive or folder of it."
 
 
-def image_names(split: str, count: int, file_names: Sequence[str] = ()) -> Sequence[str]:
-    return file_names or [f"{split} image {row}" for row in range(count)]
+def by_split(
+    names: Iterable[str], split_of: Callable[[str], str | None], needs_train: bool = True
+) -> dict[str, str]:
+    """{"train": the name that stands for it, ...}, for the splits that are there."""
+    found: dict[str, str] = {}
+    for name in names:
+        if (split := split_of(name)) and found.setdefault(split, name) != name:
+            raise ValueError(f"both {found[split]} and {name} stand for its {split} split; keep one")
+    if found and needs_train and "train" not in found:
+        raise ValueError(f"it holds {' and '.join(found.values())}, but nothing to train on")
+    return found
 
 
-def find_folder(root: Path, markers: Sequence[str], title: str) -> Path:
-    """The one folder that holds a file named in `markers`: `root`, or one of the nearest below it."""
-    for depth in range(4):
-        paths = (path for marker in markers for path in root.glob("*/" * depth + marker))
-        folders = sorted({path.parent for path in paths if path.is_file()})
-        if len(folders) > 1:
-            names = ", ".join(str(folder.relative_to(root)) for folder in folders)
-            raise ValueError(f"it holds more than one copy of {title}: {names}")
-        if folders:
-            return folders[0]
-    raise ValueError(f"it holds no {markers[0]}, so it is not {title}")
+def best_split(splits: Container[str | None]) -> str:
+    """The one on which to evaluate."""
+    return next(split for split in ("test", "val", "train") if split in splits)
+
+
+def check_classes(contents: Contents) -> None:
+    """A user's own data must give training some of every class."""
+    class_names, train = contents.class_names, contents.splits.get("train")
+    if lacking := sorted(set(range(len(class_names))) - set(train.labels.tolist() if train else ())):
+        raise ValueError(
+            f"training has no image of the class {shortlist([class_names[label] for label in lacking])}; "
+            "add some, or remove the class everywhere"
+        )
+    if len(class_names) < 2:
+        raise ValueError(
+            f"it has only the class {shortlist(class_names)}, and a classifier needs two or more"
+        )

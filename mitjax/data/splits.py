@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mitjax import console
 from mitjax.data import mapped
-from mitjax.data.prepared import Prepared
 from mitjax.data.streaming import Stream
 from mitjax.errors import Caveat, UserError
 from mitjax.images.decoding import NEWEST, Decoding
@@ -18,8 +17,29 @@ _TEST_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
+class Collection:
+    """All images of a source at one size, in the splits that it came with.
+
+    Attributes:
+        fingerprint: Covers the classes, labels and images, however they were packed.
+        digests: A 64-bit hash of each image: of its pixels or, if it is streamed, of its content.
+        file_names: Gives a split's files, from the data's root. Empty unless each image has a file.
+        warnings: What the user should hear at every start.
+    """
+
+    class_names: Sequence[str]
+    images: Mapping[str, np.ndarray | Stream]
+    labels: Mapping[str, np.ndarray]
+    fingerprint: str
+    digests: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    file_names: Callable[[str], Sequence[str]] = lambda split: []
+    decoding: Decoding = NEWEST
+    warnings: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Split:
-    """Some rows of the prepared split `origin`. The pixels stay on disk until `images` asks for them."""
+    """Some rows of the stored split `origin`. The pixels stay on disk until `images` asks for them."""
 
     pixels: np.ndarray | Stream
     rows: np.ndarray
@@ -104,7 +124,7 @@ class Dataset:
 
 
 def split(
-    data: Prepared,
+    data: Collection,
     *,
     seed: int,
     recipe_val_size: int,

@@ -13,9 +13,9 @@ import numpy as np
 from mitjax import console
 from mitjax.data import memo
 from mitjax.errors import RunError
-from mitjax.images import cropping, opening
-from mitjax.images import pixels as images
+from mitjax.images import cropping, pictures
 from mitjax.images.decoding import Decoding
+from mitjax.images.pixels import cut, to_pixels
 from mitjax.text import one_line
 
 # Pillow decodes outside Python's lock. The little work inside it leaves no gain from more threads.
@@ -24,7 +24,7 @@ _BATCHES_AHEAD = 2
 _CHUNK_IMAGES = 16 * THREADS
 
 
-class Request(NamedTuple):
+class Selection(NamedTuple):
     """The `rows` to decode, and `places`, of any shape, which picks the result's images from among them.
 
     With a row of `cropping`'s draws for each row, the images are cropped at random.
@@ -35,19 +35,19 @@ class Request(NamedTuple):
     draws: np.ndarray | None = None
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "Request":
+    def of(cls, rows: np.ndarray) -> "Selection":
         distinct, places = np.unique(rows, return_inverse=True)
         return cls(distinct, places.reshape(np.shape(rows)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """Stands in for the pixels of a prepared split.
+    """Stands in for the pixels of a stored split.
 
     Attributes:
         original: Gives a row's image, still encoded.
         name: Gives a row's name, for errors.
-        folder: That of its index.
+        folder: That of its store.
         remedy: What to do about a damaged record.
     """
 
@@ -66,18 +66,18 @@ class Stream:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """As they are evaluated and served."""
-        request = Request.of(rows)
-        (pixels,) = self.batches(range(1), lambda _: request)
+        selection = Selection.of(rows)
+        (pixels,) = self.batches(range(1), lambda _: selection)
         return pixels
 
     def chunks(self, rows: np.ndarray) -> Generator[np.ndarray, None, None]:
-        def request(start: int) -> Request:
-            return Request.of(rows[start : start + _CHUNK_IMAGES])
+        def select(start: int) -> Selection:
+            return Selection.of(rows[start : start + _CHUNK_IMAGES])
 
         with console.progress_bar(
             desc="Measuring", total=len(rows), unit=" images", leave=False, delay=2
         ) as bar:
-            for pixels in self.batches(range(0, len(rows), _CHUNK_IMAGES), request):
+            for pixels in self.batches(range(0, len(rows), _CHUNK_IMAGES), select):
                 bar.update(len(pixels))
                 yield pixels
 
@@ -88,14 +88,16 @@ class Stream:
     def uncropped(self) -> "Stream":
         return dataclasses.replace(self, decoding=dataclasses.replace(self.decoding, centre_crop=None))
 
-    def batches(self, numbers: range, request: Callable[[int], Request]) -> Generator[np.ndarray, None, None]:
-        """The pixels of `request(number)` for each number. The threads take a part of each batch."""
+    def batches(
+        self, numbers: range, select: Callable[[int], Selection]
+    ) -> Generator[np.ndarray, None, None]:
+        """The pixels of `select(number)` for each number. The threads take a part of each batch."""
         import grain  # Only a streamed run needs it.
 
         def decode_part(index: int) -> list[np.ndarray]:
             batch, part = divmod(index, THREADS)
-            rows, _, draws = request(numbers[batch])
-            with opening.leniently():
+            rows, _, draws = select(numbers[batch])
+            with pictures.leniently():
                 return [
                     self._decode(int(rows[each]), () if draws is None else draws[each].tolist())
                     for each in range(len(rows) * part // THREADS, len(rows) * (part + 1) // THREADS)
@@ -107,23 +109,22 @@ class Stream:
         parts = grain.MapDataset.range(len(numbers) * THREADS).map(decode_part).to_iter_dataset(options)
         with contextlib.closing(iter(parts)) as decoded:
             for number in numbers:
-                pictures = [picture for _ in range(THREADS) for picture in next(decoded)]
-                places = request(number).places
-                # Stacking the pictures first would copy each once more.
+                images = [image for _ in range(THREADS) for image in next(decoded)]
+                places = select(number).places
+                # Stacking the images first would copy each once more.
                 pixels = np.empty((*places.shape, *self.shape[1:]), np.uint8)
                 for place, each in np.ndenumerate(places):
-                    pixels[place] = pictures[each]
+                    pixels[place] = images[each]
                 yield pixels
 
     def _decode(self, row: int, draws: Sequence[float]) -> np.ndarray:
         try:
-            picture = opening.open_original(self.original(row))
             if not draws or self.min_crop_area == 1:
-                return images.to_pixels(picture, self.size, self.decoding)
+                return to_pixels(self.original(row), self.size, self.decoding)
             box = functools.partial(cropping.random_box, min_area=self.min_crop_area, draws=draws)
-            return images.cut(picture, box, self.size, self.decoding)
+            return cut(self.original(row), box, self.size, self.decoding)
         except MemoryError:
             raise
         except Exception as error:  # Pillow and the records' readers report damage with many types.
-            problem = f"The record of {self.name(row)} can no longer be read: {opening.reason(error)}"
+            problem = f"The record of {self.name(row)} can no longer be read: {pictures.reason(error)}"
             raise RunError(f"{one_line(problem)}\n{self.remedy}") from error

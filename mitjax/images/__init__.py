@@ -1,1 +1,1 @@
-"""From an image file to pixels."""
+"""From an image file to pixels. It needs NumPy and the image libraries, and nothing else of mitjax."""

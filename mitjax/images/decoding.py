@@ -4,32 +4,33 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-FIRST_VERSION = 1
-NEWEST_VERSION = 2
 FULL_WHITE = 65535
+# Sensors of 8, 10, 12 and 14 bits often save their levels unscaled, in files of 16.
+_WHITE_LEVELS = (255, 1023, 4095, 16383, FULL_WHITE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """All that decides an image's pixels, besides the image and the size.
-
-    Version 1 is that of the first release, with its faults, so that its runs still find their data.
+    """All that decides how a user's images are read, besides the size.
 
     Attributes:
         white_level: The level of a 16-bit image that becomes 255.
+        centre_crop: The share of the shorter side that a square from the middle takes. With None, the whole
+            image is stretched to a square.
         drafts_jpegs: Whether a large JPEG is shrunk while it is decoded, which is quicker.
         always_rotates: Whether an EXIF rotation is applied whatever the other tags hold.
         inverts_deep_tiffs: Whether a WhiteIsZero TIFF of over 8 bits is inverted, as it asks.
-        centre_crop: The share of the shorter side that a square from the middle takes. With None, the whole
-            image is stretched to a square.
+        refuses_doubts: Whether it refuses TIFFs that Pillow scrambles, and folders that may be either
+            classes or splits.
     """
 
-    version: int = NEWEST_VERSION
+    version: int = 2
     white_level: int = FULL_WHITE
+    centre_crop: float | None = None
     drafts_jpegs: bool = True
     always_rotates: bool = True
     inverts_deep_tiffs: bool = True
-    centre_crop: float | None = None
+    refuses_doubts: bool = True
 
     def to_json(self) -> dict[str, float]:
         cropping = {"centre_crop": self.centre_crop} if self.centre_crop else {}
@@ -38,15 +39,24 @@ class Decoding:
     @staticmethod
     def from_json(stored: Mapping[str, Any] | None) -> "Decoding":
         """The first release stored none."""
-        if stored is None or stored["version"] == FIRST_VERSION:
+        if stored is None or stored["version"] == FIRST.version:
             return FIRST
-        if stored["version"] != NEWEST_VERSION:
+        if stored["version"] != NEWEST.version:
             raise ValueError(f"its images have the decoding {stored['version']!r}, of a newer mitjax")
         if stored["white_level"] not in range(1, FULL_WHITE + 1):
             raise ValueError(f"its images have the white level {stored['white_level']!r}")
         if (share := stored.get("centre_crop")) is not None and not 0 < share <= 1:
             raise ValueError(f"its images have the centre crop {share!r}")
         return Decoding(white_level=stored["white_level"], centre_crop=share)
+
+    def for_training(self, brightest: int = FULL_WHITE) -> "Decoding":
+        """This version, for data whose 16-bit images reach that level.
+
+        All images share one white level, so that a dark one stays darker than a bright one.
+        """
+        if self.version == FIRST.version:
+            return FIRST
+        return Decoding(white_level=next(level for level in _WHITE_LEVELS if brightest <= level))
 
     def for_predicting(self, has_own_images: bool) -> "Decoding":
         """Mends the first version's faults where a model cannot have come to depend on them.
@@ -58,4 +68,5 @@ class Decoding:
 
 
 NEWEST = Decoding()
-FIRST = Decoding(FIRST_VERSION, drafts_jpegs=False, always_rotates=False, inverts_deep_tiffs=False)
+# The first release's, with its faults, so that its runs still find their data.
+FIRST = Decoding(1, drafts_jpegs=False, always_rotates=False, inverts_deep_tiffs=False, refuses_doubts=False)

@@ -11,8 +11,10 @@ from safetensors.numpy import save_file
 
 from mitjax import __main__ as commands
 from mitjax.config.loading import load_config
+from mitjax.data.image_list import ImageList
 from mitjax.data.loading import load_dataset
-from mitjax.runs.checking import checked
+from mitjax.images.decoding import NEWEST
+from mitjax.runs.final_config import checked
 
 COLOURS = {"red": (200, 60, 60), "sky blue": (60, 60, 200), "vért": (60, 200, 60)}
 
@@ -45,6 +47,10 @@ def image_case(name, folder):
     with tarfile.open(Path(__file__).with_name("image_cases.tar.xz")) as archive:
         archive.extractall(folder, [each for each in archive if each.name.startswith(name)], filter="data")
     return folder / name
+
+
+def read(file, size=8, decoding=NEWEST):
+    return ImageList.of_files([file]).pixels([0], size, decoding)[0]
 
 
 def config_of(path=None, spec="configs/custom.py", **changes):

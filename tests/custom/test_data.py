@@ -12,11 +12,11 @@ from ml_collections import FrozenConfigDict
 from PIL import Image
 
 from mitjax.config.recipe import choose_batch_size
-from mitjax.data import mapped, prepared, splits
+from mitjax.data import mapped, splits
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.loading import load_dataset
 from mitjax.errors import UserError
-from mitjax.runs.derived import derive_from_data
+from mitjax.runs.final_config import derive_from_data
 from tests.custom.samples import COLOURS, class_folders, config_of, load, noise, save
 
 
@@ -164,7 +164,7 @@ def test_the_chosen_batch_can_be_filled(count):
 @given(st.lists(st.integers(1, 30), min_size=2, max_size=8), st.integers(0, 99))
 def test_draws_leave_every_class_to_training(counts, seed):
     labels = np.repeat(np.arange(len(counts) + 1), [*counts, 10])
-    data = prepared.Prepared([], {"train": np.zeros((len(labels), 1, 1, 3))}, {"train": labels}, "")
+    data = splits.Collection([], {"train": np.zeros((len(labels), 1, 1, 3))}, {"train": labels}, "")
     dataset = splits.split(data, seed=seed, recipe_val_size=5000, stratify=True)
     assert set(dataset.train.labels) == set(labels)
 

@@ -1,5 +1,7 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -8,17 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
+from mitjax.data.image_list import ImageList
 from mitjax.errors import UserError
-from mitjax.images import opening
-from mitjax.images import pixels as images
+from mitjax.images import pictures
 from mitjax.images.decoding import FIRST, NEWEST
-from tests.custom.samples import image_case, noise, png_chunk, save
+from mitjax.images.pixels import to_pixels
+from tests.custom.samples import image_case, noise, png_chunk, read, save
 
 ORANGE = (255, 128, 0)
-
-
-def read(file, size=8, decoding=NEWEST):
-    return images.read([file], slice(None), size, decoding=decoding)[0]
 
 
 def palette(transparent):
@@ -65,6 +64,24 @@ def test_exif_rotation_is_undone_once(orientation, turns, suffix, tmp_path):
     np.testing.assert_array_equal(read(file), noise(0))
 
 
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
+def test_an_oblong_tiff_on_its_side_is_not_scrambled(mode, tmp_path):
+    picture = Image.fromarray(noise(0, (6, 10, 3))).convert("L" if mode == "I;16" else mode).convert(mode)
+    (exif := Image.Exif())[0x0112] = 6
+    file = save(tmp_path / "side.tif", picture.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    expected = read(save(tmp_path / "upright.tif", picture))
+    np.testing.assert_array_equal(read(file), expected)
+    with Image.open(file) as opened:
+        np.testing.assert_array_equal(to_pixels(opened, 8), expected)
+
+
+def test_reading_images_needs_nothing_else_of_mitjax():
+    code = "import sys, mitjax.images.pixels; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert {name.split(".")[1] for name in loaded.split() if name.startswith("mitjax.")} == {"images"}
+    assert not {"jax", "imagecodecs"} & set(loaded.split())
+
+
 def test_damaged_exif_does_not_cost_the_image(tmp_path):
     np.testing.assert_array_equal(read(save(tmp_path / "a.png", noise(0), exif=b"Exif\0\0junk")), noise(0))
 
@@ -73,9 +90,7 @@ def test_damaged_exif_does_not_cost_the_image(tmp_path):
 def test_an_array_and_its_file_give_the_same_pixels(height, width, channels, size):
     array, file = noise(height, (height, width, *channels)), io.BytesIO()
     Image.fromarray(array).save(file, "PNG")
-    np.testing.assert_array_equal(
-        images.to_pixels(array, size), images.to_pixels(opening.open_image(file), size)
-    )
+    np.testing.assert_array_equal(to_pixels(array, size), to_pixels(file.getvalue(), size))
 
 
 @pytest.mark.parametrize("side", [9_000, 10_000, 60_000])
@@ -85,7 +100,7 @@ def test_a_huge_image_is_refused_by_its_header(side, tmp_path):
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     (tmp_path / "huge.png").write_bytes(content)
     with pytest.raises(UserError, match=r"huge\.png: .* past the limit of 80,000,000"):
-        images.measure([tmp_path / "huge.png"])
+        ImageList.of_files([tmp_path / "huge.png"]).level_ranges()
 
 
 def exif_of(*entries):
@@ -137,21 +152,21 @@ def test_a_drafted_jpeg_is_nearly_the_fully_decoded_one(orientation, width, heig
     file = io.BytesIO()
     exif = exif_of((0x0112, 3, 1, bytes([orientation])))
     Image.fromarray(scene(width, height)).convert(mode).save(file, "JPEG", exif=exif, quality=95)
-    drafted, whole = (images.to_pixels(Image.open(file), 8, each) for each in (NEWEST, FIRST))
+    drafted, whole = (to_pixels(Image.open(file), 8, each) for each in (NEWEST, FIRST))
     assert 0 < np.abs(np.float32(drafted) - whole).mean() < 4
 
 
 def test_only_large_jpegs_are_drafted_and_the_callers_image_is_left_alone(tmp_path):
     file = save(tmp_path / "a.jpg", noise(0, (64, 96, 3)))
     with Image.open(file) as picture:
-        np.testing.assert_array_equal(images.to_pixels(picture, 8), read(file))
+        np.testing.assert_array_equal(to_pixels(picture, 8), read(file))
         assert np.asarray(picture).shape == (64, 96, 3)
         np.testing.assert_array_equal(read(file, 22), picture.resize((22, 22)))
         np.testing.assert_array_equal(read(file, 8, FIRST), picture.resize((8, 8)))
 
 
 def test_metadata_past_the_limit_is_named_as_the_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "_MAX_METADATA_BYTES", 1 << 20)
+    monkeypatch.setattr(pictures, "_MAX_METADATA_BYTES", 1 << 20)
     limits = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
     with pytest.raises(UserError, match=r"big_xmp\.png: its metadata is past the limit of 1 MB"):
         read(image_case("png_large_metadata", tmp_path) / "big_xmp.png")

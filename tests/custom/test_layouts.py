@@ -2,9 +2,12 @@
 
 import itertools
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+from mitjax.data.evaluation_set import open_set
 from mitjax.data.loading import load_dataset
 from mitjax.errors import UserError
 from mitjax.images.decoding import FIRST
@@ -29,6 +32,21 @@ def tops(dataset):
         "|".join({name.split("/")[0] for name in part.file_names()}) if part.origin == split else "-"
         for split, part in parts.items()
     )
+
+
+def assert_evaluate_agrees(path, dataset, scratch):
+    """`evaluate` takes the same path, and finds the images of the last split that it came with."""
+    found = open_set(path, dataset.class_names, dataset.decoding, scratch, is_labelled=True)
+    parts = (dataset.test, dataset.val, dataset.train)
+    origin = min((part.origin for part in parts), key=["test", "val", "train"].index)
+    expected = [
+        (dataset.class_names[label], pixels.tobytes())
+        for part in parts
+        if part.origin == origin
+        for label, pixels in zip(part.labels, part.images(slice(None)), strict=True)
+    ]
+    pixels = found.at(8, dataset.decoding).images(np.arange(found.size))
+    assert sorted(zip(found.classes, map(np.ndarray.tobytes, pixels), strict=True)) == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +81,11 @@ def test_the_reported_layouts(case, folder, expected, said, tmp_path, capsys):
         ("train/train/* train/val/*", "train val -", None),
         ("training_data/train/* training_data/test/*", "train - test", None),
         ("train/* train_extra/* test/*", "train - test", "train_extra"),
+        ("a/train/* a/test/*", "train - test", None),
+        ("train/* test/* test_extra/*", "train - test", "test_extra"),
+        ("train/* val/* test_old/* test", "train val test_old", "test"),
+        ("train/* test/* a", "train - test", "a"),
+        ("train/* test samples", "train - -", "samples"),
         ("train/* val/* test", "train val -", "test"),
         ("train/* test/", "train - -", "test"),
         ("train/* val", "train - -", "val"),
@@ -78,6 +101,7 @@ def test_splits(folders, expected, ignored, tmp_path, capsys):
     assert (dataset.class_names, tops(dataset)) == (["a", "b"], expected)
     said = capsys.readouterr().err
     assert f"Ignoring {ignored!r}" in said if ignored else "Ignoring" not in said
+    assert_evaluate_agrees(tmp_path, dataset, None)
 
 
 @pytest.mark.parametrize(
@@ -105,8 +129,24 @@ def test_splits(folders, expected, ignored, tmp_path, capsys):
     ],
 )
 def test_classes(folders, classes, is_doubtful, tmp_path, capsys):
-    assert load(make(tmp_path, folders)).class_names == [name.replace("+", " ") for name in classes.split()]
+    dataset = load(make(tmp_path, folders))
+    assert dataset.class_names == [name.replace("+", " ") for name in classes.split()]
     assert ("Reading " in capsys.readouterr().err) == is_doubtful
+    assert_evaluate_agrees(tmp_path, dataset, None)
+
+
+@pytest.mark.parametrize("stray", ["meta", "a/batches.meta", "test.bin", "digits.csv.gz", "features.npy"])
+def test_a_file_of_a_telling_name_hides_no_folders(stray, tmp_path):
+    (make(tmp_path / "set", "*") / stray).write_text("?")
+    for path in (tmp_path / "set", Path(shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set"))):
+        assert_evaluate_agrees(path, load(path), tmp_path / "unpacked")
+
+
+def test_a_picture_hides_no_arrays(tmp_path):
+    np.save(tmp_path / "images.npy", noise(0, (10, 8, 8, 3)))
+    np.save(tmp_path / "labels.npy", np.arange(10) % 2)
+    save(tmp_path / "preview.png", noise(1))
+    assert_evaluate_agrees(tmp_path, load(tmp_path), None)
 
 
 @pytest.mark.parametrize(

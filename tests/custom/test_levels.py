@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
+from mitjax.data.image_list import read_any
 from mitjax.errors import UserError
-from mitjax.images import pixels as images
 from mitjax.images.decoding import FIRST, NEWEST, Decoding
 from tests.custom.samples import image_case, load, noise, png_chunk, save
 
@@ -55,7 +55,7 @@ WRITERS = {
 
 def read(content, tmp_path, decoding=NEWEST):
     (tmp_path / "image").write_bytes(content)
-    return np.float32(images.read([tmp_path / "image"], slice(None), 8, decoding=decoding)[0])
+    return np.float32(read_any([tmp_path / "image"], 8, decoding)[0][0])
 
 
 def all_pixels(dataset):
@@ -115,7 +115,7 @@ def test_colour_planes_that_pillow_would_scramble_are_refused(tmp_path):
 @pytest.mark.parametrize(("white", "said"), [(65535, "almost none"), (4095, None), (255, "become white")])
 def test_new_images_of_another_range_are_named(white, said, tmp_path):
     file, decoding = save(tmp_path / "a.png", GREY.astype(np.uint16) * 16), Decoding(white_level=white)
-    warnings = images.read_any([file], 8, decoding)[1]
+    warnings = read_any([file], 8, decoding)[1]
     assert [said in text and "a.png" in text for text in warnings] == [True] * bool(said)
     expected = np.minimum(GREY * (16 * 255 / white), 255)
     np.testing.assert_allclose(read(file.read_bytes(), tmp_path, decoding)[..., 0], expected, atol=0.51)

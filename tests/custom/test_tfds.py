@@ -10,7 +10,7 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from mitjax.data.builder import without_gcs
+from mitjax.data.records import without_gcs
 from mitjax.errors import UserError
 from tests.custom.samples import load
 

@@ -4,6 +4,13 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
+from mitjax.data import cache
+from mitjax.data.store import SizeRange, View
+
+
+def prepare(source, path, cache_dir):
+    return cache.prepare(source, path and str(path), str(cache_dir), View(SizeRange(1, 64)))
+
 
 def random_images(count, seed, side=32):
     return np.random.default_rng(seed).integers(0, 256, (count, side, side, 3), np.uint8)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from mitjax.data import splits
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
-from mitjax.data.prepared import Prepared
 from mitjax.errors import UserError
 from mitjax.methods.pairing import random_partners
 from tests.data.samples import random_images
@@ -19,7 +18,9 @@ IMAGES = {name: random_images(len(labels), seed=0, side=2) for name, labels in L
 
 
 def split(seed=0, **sizes):
-    return splits.split(Prepared(list("abcd"), IMAGES, LABELS, ""), seed=seed, recipe_val_size=5000, **sizes)
+    return splits.split(
+        splits.Collection(list("abcd"), IMAGES, LABELS, ""), seed=seed, recipe_val_size=5000, **sizes
+    )
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 20), st.integers(1, 80))

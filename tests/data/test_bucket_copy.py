@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-from mitjax.data import cache
 from mitjax.data.bucket_copy import local_copy
 from mitjax.data.catalogue import SOURCES
 from mitjax.errors import UserError
@@ -26,7 +25,7 @@ def test_a_folder_an_archive_or_a_loose_file_is_prepared(name, path, bucket, tmp
     expected = samples.WRITERS[name](tmp_path / "site/set")
     shutil.make_archive(tmp_path / "site/set", "zip", tmp_path / "site/set")
     bucket.objects |= {f"{name}/{key}": value for key, value in contents(tmp_path / "site").items()}
-    prepared = cache.prepare(SOURCES[name], f"gs://bucket/{name}/{path}", str(tmp_path / "cache"))
+    prepared = samples.prepare(SOURCES[name], f"gs://bucket/{name}/{path}", tmp_path / "cache")
     np.testing.assert_array_equal(prepared.images["train"], expected["train"][0])
 
 

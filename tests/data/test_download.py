@@ -18,9 +18,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mitjax import retrying
-from mitjax.data import cache, download
+from mitjax.data import download
 from mitjax.data.catalogue import SOURCES
-from mitjax.data.source import Download
+from mitjax.data.download import Download
 from mitjax.errors import PassingFault, UserError
 from tests.data import samples
 
@@ -97,7 +97,7 @@ def publish(name, server, tmp_path):
         url = f"http://127.0.0.1:{server.server_port}/{each.filename}"
         downloads.append(each._replace(url=url, checksum=checksum))
     local = dataclasses.replace(source, downloads=downloads)
-    return expected, lambda: cache.prepare(local, None, str(tmp_path / "cache"))
+    return expected, lambda: samples.prepare(local, None, tmp_path / "cache")
 
 
 @pytest.mark.parametrize("name", samples.WRITERS)

@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mitjax.data import cache, prepared
+from mitjax.data import pixel_memo, records
 from mitjax.data.catalogue import SOURCES
-from mitjax.data.sources import cifar
+from mitjax.data.sources import built_in
 from mitjax.errors import UserError
 from tests.data import samples
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    return lambda name, path: cache.prepare(SOURCES[name], path and str(path), str(tmp_path / "cache"))
+    return lambda name, path: samples.prepare(SOURCES[name], path, tmp_path / "cache")
 
 
 @pytest.fixture
@@ -86,23 +86,29 @@ def test_a_subset_never_stands_in_for_the_whole(prepare, cifar10):
     assert whole.fingerprint != subset.fingerprint
 
 
-def test_preparation_happens_once_and_again_after_an_interruption_or_damage(prepare, cifar10, monkeypatch):
-    write, calls = prepared.write, []
+@pytest.mark.parametrize("stage", [records, pixel_memo])
+def test_preparation_happens_once_and_again_after_an_interruption(stage, prepare, cifar10, monkeypatch):
+    write, calls = stage.write, []
 
     def interrupted_at_first(*arguments):
         calls.append(write(*arguments))
         if len(calls) == 1:
             raise KeyboardInterrupt
+        return calls[-1]
 
-    monkeypatch.setattr(prepared, "write", interrupted_at_first)
+    monkeypatch.setattr(stage, "write", interrupted_at_first)
     with pytest.raises(KeyboardInterrupt):
         prepare("cifar10", cifar10)
-    prepare("cifar10", cifar10)
-    file = Path(prepare("cifar10", cifar10).images["train"].filename)
+    for path in (cifar10, cifar10, pack(cifar10, "zip")):
+        assert len(prepare("cifar10", path).images["train"]) == 50
     assert len(calls) == 2
-    file.write_bytes(file.read_bytes()[:5000])
-    assert len(prepare("cifar10", cifar10).images["train"]) == 50
-    assert len(calls) == 3
+
+
+def test_a_fresh_copy_of_a_known_archive_is_not_unpacked(prepare, cifar10, tmp_path, capsys):
+    first = prepare("cifar10", archive := pack(cifar10, "zip"))
+    assert "Unpacking" in capsys.readouterr().err
+    assert prepare("cifar10", shutil.copy(archive, tmp_path / "copy.zip")).fingerprint == first.fingerprint
+    assert "Unpacking" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "bztar", "xztar"])
@@ -141,7 +147,7 @@ def test_missing_and_damaged_files(prepare, cifar10, tmp_path):
         prepare("cifar10", cifar10)
     samples.write_tinyimagenet(tmp_path / "tiny")
     next(tmp_path.rglob("val_3.JPEG")).write_bytes(b"\xff\xd8")
-    with pytest.raises(UserError, match=r"val_3\.JPEG is damaged"):
+    with pytest.raises(UserError, match=r"val/images/val_3\.JPEG: empty, damaged"):
         prepare("tinyimagenet", tmp_path / "tiny")
 
 
@@ -173,6 +179,6 @@ def test_pickles_are_opened_only_with_the_official_checksum(prepare, tmp_path, m
             prepare("cifar10", tmp_path)
     for name in files:
         monkeypatch.setitem(
-            cifar.OFFICIAL_PICKLE_MD5, name, hashlib.md5((tmp_path / name).read_bytes()).hexdigest()
+            built_in.OFFICIAL_PICKLE_MD5, name, hashlib.md5((tmp_path / name).read_bytes()).hexdigest()
         )
     np.testing.assert_array_equal(prepare("cifar10", tmp_path).images["test"], images)

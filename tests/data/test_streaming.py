@@ -11,19 +11,20 @@ import warnings
 import jax
 import numpy as np
 import pytest
+import tensorflow_datasets as tfds
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, PngImagePlugin
 
 import mitjax
-from mitjax.data import download, prepared, streaming
+from mitjax.data import records, store, streaming
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
 from mitjax.data.loading import load_dataset
 from mitjax.errors import RunError, UserError
-from mitjax.images import cropping, opening
-from mitjax.images import pixels as images
+from mitjax.images import cropping, pictures
 from mitjax.images.decoding import Decoding
+from mitjax.images.pixels import to_pixels
 from mitjax.methods import pairing
 from tests.custom.samples import class_folders, config_of, load, noise, run_command, save
 
@@ -114,9 +115,9 @@ def test_random_boxes_have_the_asked_areas_and_shapes_and_reach_every_edge():
 
 def test_the_middle_is_cut_once():
     picture = noise(0, (256, 340, 3))
-    middle = images.to_pixels(picture, 224, CROPPED)
+    middle = to_pixels(picture, 224, CROPPED)
     np.testing.assert_array_equal(middle, picture[16:240, 58:282])
-    np.testing.assert_array_equal(images.to_pixels(middle, 224, CROPPED), middle)
+    np.testing.assert_array_equal(to_pixels(middle, 224, CROPPED), middle)
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
@@ -124,7 +125,7 @@ def test_a_large_jpeg_is_cut_where_its_full_decoding_would_be(orientation):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
     Image.fromarray(ramps(0, 701, 403)).save(file := io.BytesIO(), "JPEG", exif=exif, quality=95)
     upright = np.rot90(np.asarray(Image.open(file)), -1 if orientation == 6 else 0)
-    found, expected = (images.to_pixels(each, 16, CROPPED) for each in (Image.open(file), upright))
+    found, expected = (to_pixels(each, 16, CROPPED) for each in (Image.open(file), upright))
     np.testing.assert_allclose(found, expected.astype(int), atol=3)
 
 
@@ -147,8 +148,8 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone(kind, train, monkeypatch
 
 
 def test_a_host_decodes_each_image_of_its_pairs_once_and_no_other(train, monkeypatch):
-    opened, open_original = [], opening.open_original
-    monkeypatch.setattr(opening, "open_original", lambda each: opened.append(each) or open_original(each))
+    opened, open_picture = [], pictures.opened
+    monkeypatch.setattr(pictures, "opened", lambda each: opened.append(each) or open_picture(each))
     batches = Batches(train, pairing.random_partners, 24, seed=0)
     a, b = batches.read(0, lambda positions: positions[:3])
     assert len(opened) == len({*a.positions, *b.positions})
@@ -181,40 +182,42 @@ def test_closing_a_stream_leaves_no_thread_or_setting_behind(train):
     assert (PngImagePlugin.MAX_TEXT_CHUNK, warnings.filters) == before
 
 
-def test_a_second_start_opens_no_image_and_yet_notices_an_edit(tmp_path, monkeypatch):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_second_start_opens_no_image_and_yet_notices_an_edit(stream, tmp_path, monkeypatch):
     root, cache, opened = class_folders(tmp_path / "photos", count=6), tmp_path / "cache", []
     file = save(root / "red/plain.bmp", noise(0))
-    first = load(root, stream=True, cache_dir=cache)
+    first = load(root, stream=stream, cache_dir=cache)
     statistics = first.train.channel_statistics()
     sys.addaudithook(lambda event, given: event == "open" and str(root) in str(given[0]) and opened.append(1))
-    again = load(root, stream=True, cache_dir=cache)
+    again = load(root, stream=stream, cache_dir=cache)
     with monkeypatch.context() as patch:
-        patch.setattr(opening, "open_original", None)
+        patch.setattr(pictures, "opened", None)
         np.testing.assert_array_equal(again.train.channel_statistics(), statistics)
     assert not opened
 
     copy = shutil.copytree(root, tmp_path / "copy")
-    assert load(copy, stream=True, cache_dir=cache, image_size=4).fingerprint == first.fingerprint
-    assert len(list(cache.glob("*/*/stream-*"))) == 1
+    assert load(copy, stream=stream, cache_dir=cache).fingerprint == first.fingerprint
+    assert len(list(cache.glob("*/*/v2-*"))) == 1
     status = file.stat()
     os.utime(save(file, noise(1)), ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert load(root, stream=True, cache_dir=cache).fingerprint != first.fingerprint and opened
+    assert load(root, stream=stream, cache_dir=cache).fingerprint != first.fingerprint and opened
 
 
-def test_damaged_images_are_named_before_anything_is_written(tmp_path):
+@pytest.mark.parametrize("stream", [False, True])
+def test_damaged_images_are_named_and_nothing_is_kept(stream, tmp_path):
     root = class_folders(tmp_path / "photos", count=3)
     for name in ("red/cut.jpg", "vért/short.png"):
         file = save(root / name, noise(0, (64, 64, 3)))
         file.write_bytes(file.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"2 images cannot be read:\n  red/cut.jpg: .*\n  vért/short.png"):
-        load(root, stream=True, cache_dir=tmp_path / "cache")
+        load(root, stream=stream, cache_dir=tmp_path / "cache")
     assert not list(tmp_path.rglob("*array_record*"))
 
 
 def test_damage_to_the_cache_is_mended_or_named(tmp_path, capsys):
     root, cache = class_folders(tmp_path / "photos", count=4, size=32), tmp_path / "cache"
     expected = load(root, stream=True, cache_dir=cache).train.images(slice(None))
-    for pattern in ("index.npz", "*array_record*"):
+    for pattern in ("index.zip", "*array_record*"):
         (file := next(cache.rglob(pattern))).write_bytes(file.read_bytes()[:-9])
         found = load(root, stream=True, cache_dir=cache).train
         np.testing.assert_array_equal(found.images(slice(None)), expected)
@@ -227,20 +230,23 @@ def test_damage_to_the_cache_is_mended_or_named(tmp_path, capsys):
         found.images(slice(None))
 
 
-def test_large_files_get_a_hint_before_they_are_read(tmp_path, monkeypatch, capsys):
-    root = class_folders(tmp_path / "photos", count=3)
-    os.truncate(root / "red/0.png", 2_000_000_000)  # Sparse, so it takes no room.
-    monkeypatch.setattr(download, "file_digest", lambda file: sys.exit())
-    with pytest.raises(SystemExit):
-        load(root)
-    assert "2,000 MB of this data. With --config.data.stream=true" in capsys.readouterr().err
+def test_one_store_serves_every_size_streamed_or_not(tmp_path):
+    root, cache = class_folders(tmp_path / "photos", count=3), tmp_path / "cache"
+    for settings in ({"image_size": 4}, {"stream": True}, {}):
+        load(root, cache_dir=cache, **settings)
+    (folder,) = cache.glob("mitjax/custom/v2-*")
+    assert sorted(path.name for path in folder.glob("pixels-*")) == ["pixels-4", "pixels-8"]
+    files = sorted(root.rglob("*.png"))
+    with records.without_gcs():
+        stored = tfds.builder_from_directory(folder / "tfds/custom/1.0.0").as_data_source("train")
+    np.testing.assert_array_equal([each["image"] for each in stored], [Image.open(file) for file in files])
 
 
 def test_many_pixels_get_a_hint(tmp_path, monkeypatch, capsys):
     root = class_folders(tmp_path / "photos", count=3)
     load(root)
     assert "data.stream" not in capsys.readouterr().err
-    monkeypatch.setattr(prepared, "_VERY_LARGE_BYTES", 1000)
+    monkeypatch.setattr(store, "_MANY_PIXEL_BYTES", 1000)
     load(root, image_size=9)
     assert "--config.data.stream=true" in capsys.readouterr().err
 
@@ -256,8 +262,8 @@ def test_training_predicting_evaluating_and_exporting_see_the_same_pixels(photos
     middles = [
         Image.open(file).resize((16, 16), Image.Resampling.BILINEAR, (11, 3, 53, 45)) for file in files
     ]
-    for pictures in (files, np.stack(middles)):
-        np.testing.assert_allclose(run.logits(pictures), logits, atol=1e-5)
+    for inputs in (files, np.stack(middles)):
+        np.testing.assert_allclose(run.logits(inputs), logits, atol=1e-5)
     _, rows, _ = run_command(capsys, "predict", run.path, *files, "--json")
     np.testing.assert_allclose([row["confidence"] for row in rows], run(files).max(1), atol=1e-6)
     np.savez(tmp_path / "whole.npz", images=[Image.open(file) for file in files], labels=["a"] * len(files))

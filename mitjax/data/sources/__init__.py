@@ -1,1 +1,1 @@
-"""One module for each data set: where it comes from, and how its files are read."""
+"""One module for each kind of data: how its files are found and read."""

@@ -2,17 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from mitjax.data import mapped
-from mitjax.data.source import Contents, Examples
-from mitjax.data.sources.user_data import SPLIT_NAMES, SizeRange, by_split, check_classes
-from mitjax.images import opening
-from mitjax.images import pixels as images
+from mitjax.data import listing, mapped
+from mitjax.data.source import SPLIT_NAMES, Contents, Examples, Found, by_split, check_classes
+from mitjax.images.pictures import MAX_PIXELS, is_image_shape
 from mitjax.text import shortlist
 
 _IMAGES = {"images", "image", "imgs", "x", "data"}
@@ -20,71 +17,74 @@ _LABELS = {"labels", "label", "y", "targets", "target"}
 _CLASS_NAMES = ("class_names", "classes", "label_names")
 
 
-class NamedSplit(NamedTuple):
-    size: int
-    image: Callable[[int], np.ndarray]
-    classes: list[str] | None
+def files_in(root: Path) -> dict[str, Path]:
+    """By the array's name. Empty where folders of images lie beside them, since those are then the data."""
+    files = {file.stem: file for file in sorted(root.glob("*.npy")) if not file.name.startswith(".")}
+    return {} if files and listing.filled_subfolders(root) else files
 
 
-def select(root: Path) -> list[Path]:
-    return sorted(file for file in root.glob("*.npy") if not file.name.startswith("."))
+def find(files: Mapping[str, Path]) -> Found:
+    """A whole data set, to train on."""
 
-
-def read(files: Sequence[Path], sizes: SizeRange) -> Contents:
-    by_name = {file.stem: file for file in files}
-    image_keys = by_split(by_name, lambda name: _split_of(name, _IMAGES))
-    label_keys = by_split(by_name, lambda name: _split_of(name, _LABELS))
-    if not image_keys or image_keys.keys() != label_keys.keys():
-        raise ValueError(
-            f"it holds the arrays {shortlist(list(by_name))}, and needs train_images and train_labels, "
-            "with the same pair for val and test if it has those"
-        )
-    pixels = {split: _images(by_name[key]) for split, key in image_keys.items()}
-    labels = {split: _labels(by_name[key], len(pixels[split])) for split, key in label_keys.items()}
-    listed = next((_names(by_name[key]) for key in _CLASS_NAMES if key in by_name), None)
-    class_names, numbers = _number_classes(labels, listed)
-    check_classes(class_names, numbers["train"])
-    size = sizes.choose(np.array(pixels["train"].shape[1:3]))
-
-    def examples(split: str) -> Examples:
-        whole = functools.partial(mapped.take, pixels[split])
-        return Examples(numbers[split], lambda row: images.to_pixels(whole(row), size), original=whole)
-
-    # An empty val or test is one that is missing.
-    return Contents(class_names, {split: examples(split) for split in pixels if len(pixels[split])})
-
-
-def read_splits(files: Mapping[str, Path], *, needs_labels: bool) -> dict[str, NamedSplit]:
-    """For evaluation, which needs no training split, and takes each image's class by name."""
-    image_keys, label_keys = (
-        by_split(files, functools.partial(_split_of, kind=kind), needs_train=False)
-        for kind in (_IMAGES, _LABELS)
-    )
-    if len(files) == 1 and not needs_labels:
-        image_keys = {"test": next(iter(files))}
-    if not (splits := [split for split in image_keys if split in label_keys or not needs_labels]):
-        wanted = "images and labels" if needs_labels else "images"
-        raise ValueError(f"it holds the arrays {shortlist(list(files))}, and needs {wanted}")
-    listed = next((_names(files[key]) for key in _CLASS_NAMES if key in files), None)
-
-    def read_split(split: str) -> NamedSplit:
-        pixels, classes = _images(files[image_keys[split]]), None
-        if split in label_keys and len(pixels) and (needs_labels or listed):
-            names, numbers = _number_classes(
-                {"train": _labels(files[label_keys[split]], len(pixels))}, listed
+    def read() -> Contents:
+        image_keys, label_keys = (_keys(files, kind, needs_train=True) for kind in (_IMAGES, _LABELS))
+        if not image_keys or image_keys.keys() != label_keys.keys():
+            raise ValueError(
+                f"it holds the arrays {shortlist(list(files))}, and needs train_images and train_labels, "
+                "with the same pair for val and test if it has those"
             )
-            classes = [names[number] for number in numbers["train"]]
-        return NamedSplit(len(pixels), functools.partial(mapped.take, pixels), classes)
+        contents = _read(files, image_keys, label_keys)
+        check_classes(contents)
+        return contents
 
-    found = {split: read_split(split) for split in splits}
-    return {split: each for split, each in found.items() if each.size} or found
+    return Found(list(files.values()), read)
 
 
-def _split_of(name: str, kind: set[str]) -> str | None:
+def find_part(files: Mapping[str, Path], *, needs_labels: bool) -> Found:
+    """Any of the splits, to evaluate on. Without labels there are no classes, and every label is 0."""
+
+    def read() -> Contents:
+        image_keys, label_keys = (_keys(files, kind, needs_train=False) for kind in (_IMAGES, _LABELS))
+        if needs_labels:
+            image_keys = {split: key for split, key in image_keys.items() if split in label_keys}
+        elif len(files) == 1:
+            image_keys = {"test": next(iter(files))}
+        if not image_keys:
+            wanted = "images and labels" if needs_labels else "images"
+            raise ValueError(f"it holds the arrays {shortlist(list(files))}, and needs {wanted}")
+        has_names = any(key in files for key in _CLASS_NAMES) and image_keys.keys() <= label_keys.keys()
+        return _read(files, image_keys, label_keys if needs_labels or has_names else None)
+
+    return Found(list(files.values()), read)
+
+
+def _read(
+    files: Mapping[str, Path], image_keys: Mapping[str, str], label_keys: Mapping[str, str] | None
+) -> Contents:
+    pixels = {split: _images(files[key]) for split, key in image_keys.items()}
+    class_names: list[str] = []
+    numbers = {split: np.zeros(len(each), int) for split, each in pixels.items()}
+    if label_keys:
+        labels = {split: _labels(files[label_keys[split]], len(each)) for split, each in pixels.items()}
+        listed = next((_names(files[key]) for key in _CLASS_NAMES if key in files), None)
+        class_names, numbers = _number_classes(labels, listed)
+    # An empty split is one that is missing.
+    splits = {
+        split: Examples(numbers[split], functools.partial(mapped.take, each))
+        for split, each in pixels.items()
+        if len(each)
+    }
+    return Contents(class_names, splits, has_splits=len(pixels) > 1)
+
+
+def _keys(files: Mapping[str, Path], kind: set[str], needs_train: bool) -> dict[str, str]:
     """Takes `train_images`, `x_train` and their like. A bare `images` is the training split."""
-    words = set(re.split(r"[_\W]+", name.lower()))
-    rest = "".join(words - kind)
-    return SPLIT_NAMES.get(rest or "train") if words & kind else None
+
+    def split_of(name: str) -> str | None:
+        words = set(re.split(r"[_\W]+", name.lower()))
+        return SPLIT_NAMES.get("".join(words - kind) or "train") if words & kind else None
+
+    return by_split(files, split_of, needs_train)
 
 
 def _load(file: Path) -> np.ndarray:
@@ -99,14 +99,14 @@ def _load(file: Path) -> np.ndarray:
 
 def _images(file: Path) -> np.ndarray:
     array = _load(file)
-    if array.ndim == 4 and not images.is_image_shape(array.shape[1:]) and array.shape[1] in (1, 3, 4):
+    if array.ndim == 4 and not is_image_shape(array.shape[1:]) and array.shape[1] in (1, 3, 4):
         array = array.transpose(0, 2, 3, 1)
-    if not images.is_image_shape(array.shape[1:]):
+    if not is_image_shape(array.shape[1:]):
         raise ValueError(f"{file.stem} has the shape {array.shape}, not (images, height, width, 3)")
     if array.dtype != np.uint8:
         raise ValueError(f"{file.stem} is {array.dtype}; scale it to 0 to 255, and save it as uint8")
-    if array.shape[1] * array.shape[2] > opening.MAX_PIXELS:
-        raise ValueError(f"the images of {file.stem} are past the limit of {opening.MAX_PIXELS:,} pixels")
+    if array.shape[1] * array.shape[2] > MAX_PIXELS:
+        raise ValueError(f"the images of {file.stem} are past the limit of {MAX_PIXELS:,} pixels")
     return array
 
 
@@ -144,9 +144,10 @@ def _number_classes(
     labels: dict[str, np.ndarray], listed: list[str] | None
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """Without a list of names, the classes are the labels that occur, in order."""
-    values = np.unique(np.concatenate([labels["train"], *filter(len, labels.values())])).tolist()
+    first = labels.get("train", max(labels.values(), key=len))
+    values = np.unique(np.concatenate([first, *filter(len, labels.values())])).tolist()
     if listed is not None:
-        known: Sequence[object] = range(len(listed)) if labels["train"].dtype.kind == "i" else listed
+        known: Sequence[object] = range(len(listed)) if first.dtype.kind == "i" else listed
         if strangers := [value for value in values if value not in known]:
             raise ValueError(f"the label {shortlist(strangers)} is none of its {len(listed)} class names")
         values = list(known)

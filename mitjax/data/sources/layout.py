@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mitjax.data import listing
-from mitjax.data.sources.user_data import SPLIT_NAMES, by_split
+from mitjax.data.listing import filled_subfolders, has_images
+from mitjax.data.source import SPLIT_NAMES, best_split, by_split
 from mitjax.text import shortlist
 
 _MAX_WRAPPERS = 8
@@ -20,30 +21,61 @@ _IF_CLASSES = "If they are classes, move them all into a folder named train"
 
 
 class Layout(NamedTuple):
-    """`splits` gives each split's folder of class folders."""
+    """`splits` gives each split's folder of class folders. Without splits, "train" is the root."""
 
     root: Path
     splits: dict[str, Path]
     warnings: Sequence[str] = ()
 
 
-def find(root: Path, *, as_at_first: bool = False) -> Layout:
-    """`as_at_first` is for the first release's runs, which keep every layout that is not plainly misread."""
+def find(root: Path, *, refuses_doubts: bool) -> Layout:
+    """Of a whole data set. Unless it `refuses_doubts`, folders are classes if they are not plainly splits."""
     root = _unwrapped(root)
     folders = listing.subfolders(root)
     bare = list(filter(_has_bare_name, folders))
     named = [each for each in folders if each in bare or _is_named_split(each)]
     if _are_plainly_splits(bare, folders):
-        return _with_splits(root, bare if as_at_first else named, folders)
-    if _are_splits(named, folders) and (len(named) > 1 or not as_at_first):
+        return _with_splits(root, named if refuses_doubts else bare, folders)
+    if _are_splits(named, folders) and (len(named) > 1 or refuses_doubts):
         return _with_splits(root, named, folders)
     try:
         warnings = _check_are_classes(folders)
     except ValueError as doubt:
-        if not as_at_first:
+        if refuses_doubts:
             raise
         warnings = [f"This run takes {_listed(folders)} for classes, but {doubt}."]
     return Layout(root, {"train": root}, warnings)
+
+
+def find_part(root: Path, known: Sequence[str]) -> Layout:
+    """Of one split, or of only some classes. The `known` classes tell a class `train` from a split."""
+    folder, split = root, None
+    for _ in range(_MAX_WRAPPERS):
+        folders = filled_subfolders(folder)
+        if named := [each for each in folders if _is_labelled_split(each, known)]:
+            split = best_split([split_of(each.name) for each in named])
+            folder, *rivals = (each for each in named if split_of(each.name) == split)
+            # Beside a test split, a stray folder is harmless unless it is a class.
+            strays = [each for each in folders if not split_of(each.name)]
+            rivals += [each for each in strays if split == "train" or listing.plain_name(each) in known]
+            if rivals:
+                raise ValueError(f"both {folder.name} and {rivals[0].name} may be meant; give one of them")
+        elif (
+            len(folders) == 1
+            and listing.plain_name(folders[0]) not in known
+            and filled_subfolders(folders[0])
+        ):
+            folder = folders[0]
+        else:
+            break
+    return Layout(root, {split: folder}) if split else Layout(folder, {"train": folder})
+
+
+def _is_labelled_split(folder: Path, known: Sequence[str]) -> bool:
+    if not split_of(folder.name):
+        return False
+    inner = list(map(listing.plain_name, filled_subfolders(_class_parent(folder, known))))
+    return bool(set(inner).intersection(known) if listing.plain_name(folder) in known else inner)
 
 
 def split_of(name: str) -> str | None:
@@ -107,18 +139,18 @@ def _other_words(folder: Path) -> list[str]:
 
 def _with_splits(root: Path, named: list[Path], folders: list[Path]) -> Layout:
     training = [each for each in named if split_of(each.name) == "train"]
-    train = class_parent(_one_for_each_split(training or named)["train"])
+    train = _class_parent(_one_for_each_split(training or named)["train"])
     if _are_splits_of_classes(inner := listing.subfolders(train)):
         raise ValueError(
             f"{train.name} holds the further splits {_listed(inner)}; put the splits side by side"
         )
     classes = [listing.plain_name(each) for each in listing.subfolders(train)]
-    parents = {each: train if each in training else class_parent(each, classes) for each in named}
+    parents = {each: train if each in training else _class_parent(each, classes) for each in named}
     unlabelled = [each for each in named if each not in training and not filled_subfolders(parents[each])]
     chosen = _one_for_each_split([each for each in named if each not in unlabelled])
 
     known = [*chosen.values(), *unlabelled]
-    strangers = [each for each in folders if each not in known and _has_images(each)]
+    strangers = [each for each in folders if each not in known and has_images(each)]
     if strangers and len(known) == 1:
         raise ValueError(
             f"{known[0].name} looks like a split, and {_listed(strangers)} beside it like a class. "
@@ -175,7 +207,7 @@ def _check_are_classes(folders: list[Path]) -> list[str]:
     return []
 
 
-def class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
+def _class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
     """Looks through doubled folders, such as `train/train` or `train/images`, but not through a class."""
     split = split_of(folder.name)
     for _ in range(_MAX_WRAPPERS):
@@ -191,7 +223,7 @@ def class_parent(folder: Path, classes: Sequence[str] = ()) -> Path:
 
 def _nested_names(folder: Path) -> set[str]:
     """The names of its folders with images, or none if most of its images lie beside those folders."""
-    parent = class_parent(folder)
+    parent = _class_parent(folder)
     inner = filled_subfolders(parent)
     loose = len(listing.images_in(parent)) if inner else 0
     if loose and 2 * loose >= len(list(listing.images_below(parent))):
@@ -202,12 +234,8 @@ def _nested_names(folder: Path) -> set[str]:
 def _are_splits_of_classes(folders: list[Path]) -> bool:
     return _name_several_splits(each.name for each in folders) and all(
         _is_named_split(each) and (split_of(each.name) != "train" or len(_nested_names(each)) > 1)
-        for each in filter(_has_images, folders)
+        for each in filter(has_images, folders)
     )
-
-
-def filled_subfolders(folder: Path) -> list[Path]:
-    return list(filter(_has_images, listing.subfolders(folder)))
 
 
 def _has_bare_name(folder: Path) -> bool:
@@ -215,11 +243,7 @@ def _has_bare_name(folder: Path) -> bool:
 
 
 def _is_named_split(folder: Path) -> bool:
-    return split_of(folder.name) is not None and _has_images(folder)
-
-
-def _has_images(folder: Path) -> bool:
-    return any(listing.images_below(folder))
+    return split_of(folder.name) is not None and has_images(folder)
 
 
 def _listed(folders: list[Path]) -> str:

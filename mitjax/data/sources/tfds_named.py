@@ -1,11 +1,9 @@
 """The source behind `data.tfds_name`: any TFDS data set with the features `image` and `label`."""
 
 import contextlib
-import dataclasses
-import functools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,46 +12,34 @@ import tensorflow_datasets as tfds
 
 from mitjax import console
 from mitjax.data import cache, records
-from mitjax.data.builder import without_gcs
-from mitjax.data.source import Contents, Examples, Source, image_names
-from mitjax.data.sources import custom
-from mitjax.data.sources.user_data import SizeRange, check_classes
+from mitjax.data.source import Contents, Examples, Found, check_classes
 from mitjax.errors import UserError, is_disk_full
-from mitjax.images import levels, opening, survey
-from mitjax.images import pixels as images
 from mitjax.text import shortlist
 
-_IMAGES_MEASURED = 1000
 # A colon before a name, as in `huggingface:mnist`. One before a number gives the version.
 _NAMESPACE = re.compile(r":(?![\d*.]*(/|$))")
 
 
-def fetch(name: str, cache_dir: str | None, sizes: SizeRange, decoding_version: int) -> tuple[Source, Path]:
-    """Has TFDS prepare the data set if need be. Returns a source, and the folder that it reads."""
+def fetch(name: str, cache_dir: str | None) -> tuple[Found, Path]:
+    """Has TFDS prepare the data set if need be. Returns its files, and the folder that holds them."""
     if _NAMESPACE.search(name):
         raise UserError(
             f"data.tfds_name {name!r} is a community data set, whose code would be fetched and run. "
             "Import its builder in a config file, or save its images in class folders."
         )
-    with _explained(name), without_gcs() as download_config:
+    with _explained(name), records.without_gcs() as download_config:
         builder = _builder(name, cache_dir)
         _check_features(name, builder.info.features)
         if not builder.is_prepared():
             console.note(f"TFDS is preparing {name} in {builder.data_dir}")
             builder.download_and_prepare(download_config=download_config, file_format="array_record")
 
-    def read(_: Sequence[Path]) -> Contents:
+    def read() -> Contents:
         with _explained(name):
-            return _read(builder, sizes, decoding_version)
+            return _read(builder)
 
-    def select(folder: Path) -> list[Path]:
-        return sorted(file for file in folder.iterdir() if file.is_file())
-
-    remedy = "Delete that folder to have TFDS prepare it again, or choose another data.tfds_name."
-    source = dataclasses.replace(
-        custom.own_files(sizes, decoding_version), read=read, select=select, has_records=True, remedy=remedy
-    )
-    return source, Path(builder.data_dir)
+    folder = Path(builder.data_dir)
+    return Found(sorted(filter(Path.is_file, folder.iterdir())), read), folder
 
 
 def _builder(name: str, cache_dir: str | None) -> Any:
@@ -73,46 +59,19 @@ def _check_features(name: str, features: Any) -> None:
         )
 
 
-def _read(builder: Any, sizes: SizeRange, decoding_version: int) -> Contents:
-    if not (splits := records.of_builder(builder)):
+def _read(builder: Any) -> Contents:
+    if not (found := records.of_builder(builder)):
         raise ValueError(f"its splits are {shortlist(list(builder.info.splits))}, and none is train")
-    labels = {}
-    for split, each in splits.items():
-        found = np.array([each.label(row) for row in range(len(each))], int)
-        if split != "train" and (found < 0).all():
-            console.warn(f"Ignoring the split {each.name} of {builder.name}, which has no labels.")
+    splits: dict[str, Examples] = {}
+    for split in (each for each in ("train", "val", "test") if each in found):
+        labels = np.array([found[split].label(row) for row in range(len(found[split]))], int)
+        if split != "train" and (labels < 0).all():
+            console.warn(f"Ignoring the split {found[split].name} of {builder.name}, which has no labels.")
         else:
-            labels[split] = found
-    class_names = list(builder.info.features["label"].names)
-    check_classes(class_names, labels["train"])
-
-    def picture(split: str, row: int) -> Any:
-        # Encoded images take the way of a user's files, whatever their mode or depth.
-        return opening.open_original(splits[split].original(row))
-
-    counts = {split: len(labels.get(split, ())) for split in ("train", "val", "test")}
-    places = [(split, row) for split, count in counts.items() for row in range(count)]
-    titles = [name for split, count in counts.items() for name in image_names(split, count)]
-    headers = images.each_or_refuse(titles, lambda position: survey.Header.of(picture(*places[position])))
-    # TFDS stores its records shuffled, so the first are a fair sample.
-    sample = headers[: min(_IMAGES_MEASURED, len(labels["train"]))]
-    size = sizes.choose(np.array([header.size for header in sample]))
-    decoding = survey.choose_decoding(headers, decoding_version)
-
-    def pixels(split: str, row: int) -> np.ndarray:
-        with opening.leniently():
-            return images.to_pixels(picture(split, row), size, decoding)
-
-    return Contents(
-        class_names,
-        {
-            split: Examples(each, functools.partial(pixels, split), original=splits[split].original)
-            for split, each in labels.items()
-        },
-        decoding,
-        levels.range_warnings([each.level_range for each in headers], titles, decoding),
-        is_as_at_first=survey.decodes_as_at_first(headers, size, decoding),
-    )
+            splits[split] = Examples(labels, found[split].original)
+    contents = Contents(list(builder.info.features["label"].names), splits)
+    check_classes(contents)
+    return contents
 
 
 @contextlib.contextmanager

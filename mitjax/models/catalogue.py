@@ -84,10 +84,3 @@ def export_network(model: nnx.Module, config: ConfigDict, classifier: Classifier
     keys = {key: config.model[key] for key in ("name", *family.options)}
     export = family.export(unwrapped(model), keys, classifier)
     return export._replace(card=export.card | {"mitjax": {"model": keys, **export.card.get("mitjax", {})}})
-
-
-def Network(build: Callable[..., nnx.Module]) -> Family:
-    """Replaced by `Family`."""
-    family = Family()
-    family.build = lambda keys, *given, **named: build(*given, **named)  # type: ignore[method-assign]
-    return family

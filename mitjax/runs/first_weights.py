@@ -20,8 +20,7 @@ from mitjax.models.cards import Card
 from mitjax.models.catalogue import NETWORKS, LoadPretrained
 from mitjax.models.frozen import unwrapped
 from mitjax.models.pretrained import read_pretrained
-from mitjax.runs.folder import RunFolder
-from mitjax.runs.model_code import rebuild_model
+from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 from mitjax.text import shortlist
 
@@ -30,10 +29,9 @@ class SourceRun:
     """A finished run, as the start of another. Its checkpoint is read on first use."""
 
     def __init__(self, source: str) -> None:
-        self.folder = RunFolder(source)
-        self._run = Run(self.folder, self.folder.read_results(), self.folder.read_config())
-        self.config, self.class_names = self._run._config, self._run.class_names
-        self.image_size = self._run.image_size
+        stored = StoredRun.open(source)
+        self._run, self.folder, self.config = Run(stored), stored.folder, stored.config
+        self.class_names, self.image_size = stored.class_names, stored.image_size
 
     def has_classes(self, class_names: Sequence[str]) -> bool:
         return sorted(class_names) == sorted(self.class_names)
@@ -49,7 +47,7 @@ class SourceRun:
         """The run's network, untrained and not frozen. `changes` are keys of its config."""
         config = copy.deepcopy(self.config)
         config.update_from_flattened_dict(changes | {"model.freeze": False})
-        return rebuild_model(self.folder, config, num_classes)
+        return self._run.new_network(config, num_classes)
 
     def load_into(self, model: nnx.Module, class_names: Sequence[str] | None) -> None:
         """With `class_names`, the head is loaded too, and its outputs are put in their order."""
@@ -78,7 +76,7 @@ class SourceRun:
 
     @functools.cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
-        skeleton, weights = self._run._network
+        skeleton, weights = self._run.network
         variables = _variables(unwrapped(skeleton.for_evaluation(*weights)))
         return {name: np.asarray(variable.get_value()) for name, variable in variables.items()}
 

@@ -10,7 +10,7 @@ import numpy as np
 from mitjax.config.user_code import Function
 from mitjax.models import torch_layout
 from mitjax.models.catalogue import build_model
-from mitjax.runs.trained import as_config
+from mitjax.runs.stored import as_config
 from mitjax.training import step
 from mitjax.training.checkpoint_format import PROGRESS, Progress
 from mitjax.training.checkpoints import Checkpoints

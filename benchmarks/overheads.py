@@ -79,7 +79,6 @@ def many_epochs() -> None:
 def tpu() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     import workload
-
     from mitjax.planning.plan import plan
 
     cycles = {}

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from mitjax.config.loading import load_config
 from mitjax.data.splits import Dataset, Split
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 from mitjax.training import cpu_memory
 from mitjax.training.devices import Devices
 from mitjax.training.loop import Hooks, Loop

@@ -47,6 +47,6 @@ def _mit(setting: Setting, pair: Pair, *, every_stage: bool) -> Method:
             ya, yb = stacked_mit_forward(stackable, pairs.a, pairs.b, lambdas)
         else:
             ya, yb = mit_forward(groups, pairs.a, pairs.b, lambdas)
-        return (cross_entropy(ya, pairs.ya) + cross_entropy(yb, pairs.yb)) / 2
+        return cross_entropy(jnp.concatenate([ya, yb]), jnp.concatenate([pairs.ya, pairs.yb]))
 
     return Method(pair, loss, draw)

@@ -14,6 +14,7 @@ from mitjax.methods.interface import forward
 from mitjax.methods.mixing import Stage
 from mitjax.methods.stacked import Stackable
 from mitjax.models.architectures import Transformer
+from mitjax.models.layers import Tunable
 
 # As many as a ResNet has, so that MIT-A makes the same number of rounds.
 _NUM_GROUPS = 4
@@ -22,6 +23,8 @@ _STD = 0.02
 _HEAD_STD = 1e-4
 # Of Keys' cubic kernel. This is PyTorch's; `jax.image.resize` has -0.5.
 _CUBIC_SLOPE = -0.75
+# Those that cuDNN takes on every card from Ampere on.
+_FUSED_HEAD_SIZES = range(8, 129, 8)
 
 
 def _drawn(rng: np.random.Generator, shape: tuple[int, ...], std: float = _STD) -> nnx.Param:
@@ -47,7 +50,7 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 
 
 class _Dense(nnx.Module):
-    """Multiplies in `dtype`, and gives at least float32. `inputs` may have several axes, which it merges."""
+    """Computes in `dtype`. `inputs` may have several axes, which it merges."""
 
     def __init__(
         self,
@@ -63,7 +66,8 @@ class _Dense(nnx.Module):
     def __call__(self, x: jax.Array, precision: str | None = None) -> jax.Array:
         kernel = self.kernel[...].astype(self.dtype).reshape(x.shape[-1], -1)
         x = jnp.matmul(x.astype(self.dtype), kernel, precision=precision)
-        return x + _along_last(self.bias, x)
+        # Broadcast before it is narrowed, so that its gradient is added up in float32.
+        return x + jnp.broadcast_to(self.bias[...], x.shape).astype(self.dtype)
 
 
 class _LayerNorm(nnx.Module):
@@ -104,38 +108,53 @@ class _Embedding(nnx.Module):
         return jnp.concatenate([positions[:, :1], resized.reshape(1, rows * columns, -1)], 1)
 
 
-class _Block(nnx.Module):
+class _Block(Tunable):
     def __init__(
         self, width: int, shape: Transformer, has_gains: bool, dtype: DTypeLike, rng: np.random.Generator
     ) -> None:
         dense = functools.partial(_Dense, dtype=dtype, rng=rng)
-        self.shape, self.dtype, hidden = shape, jnp.dtype(dtype), shape.hidden(width)
+        self.shape, hidden = shape, shape.hidden(width)
         self.norm1, self.norm2 = (_LayerNorm(width, shape.epsilon) for _ in range(2))
         self.query, self.key, self.value, self.out = (dense((width,), width) for _ in range(4))
         self.up, self.down = dense((width,), hidden * (1 + shape.gated)), dense((hidden,), width)
         self.gain1, self.gain2 = (_filled(width, 1) if has_gains else None for _ in range(2))
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        tokens = x.shape
+        if self.tuning.for_gpu:  # With three axes, XLA would turn the tokens to and fro between the products.
+            x = x.reshape(-1, tokens[-1])
         for norm, branch, gain in (
-            (self.norm1, self._attend, self.gain1),
+            (self.norm1, functools.partial(self._attend, length=tokens[1]), self.gain1),
             (self.norm2, self._mlp, self.gain2),
         ):
             change = branch(norm(x))
             x = x + (change if gain is None else change * _along_last(gain, x))
-        return x
+        return x.reshape(tokens)
 
-    def _attend(self, x: jax.Array) -> jax.Array:
+    def _attend(self, x: jax.Array, length: int) -> jax.Array:
         query, key, value = (
-            layer(x).astype(self.dtype).reshape(*x.shape[:2], self.shape.heads, -1)
+            layer(x).reshape(-1, length, self.shape.heads, x.shape[-1] // self.shape.heads)
             for layer in (self.query, self.key, self.value)
         )
-        return self.out(jax.nn.dot_product_attention(query, key, value).reshape(x.shape))
+        fused = self.tuning.fused_attention
+        if not (fused and query.dtype.itemsize == 2 and query.shape[-1] in _FUSED_HEAD_SIZES):
+            return self.out(jax.nn.dot_product_attention(query, key, value).reshape(x.shape))
+        # JAX refuses the gradient of an odd length, which the class token makes usual. The filler is masked.
+        even = (jnp.pad(each, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for each in (query, key, value))
+        lengths = jnp.full(len(query), length, jnp.int32)
+        return self.out(fused(*even, key_value_seq_lengths=lengths)[:, :length].reshape(x.shape))
 
     def _mlp(self, x: jax.Array) -> jax.Array:
+        # A GPU works the activation out again more quickly than it stores its float32 parts for the gradient.
+        activate = jax.checkpoint(self._activate) if self.tuning.for_gpu else self._activate
+        return self.down(activate(self.up(x)))
+
+    def _activate(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         if not self.shape.gated:
-            return self.down(nnx.gelu(self.up(x), approximate=False))
-        gate, x = jnp.split(self.up(x), 2, -1)
-        return self.down(nnx.silu(gate) * x)
+            return nnx.gelu(wide, approximate=False).astype(x.dtype)
+        gate, wide = jnp.split(wide, 2, -1)
+        return (nnx.silu(gate) * wide).astype(x.dtype)
 
 
 class VisionTransformer(nnx.Module):
@@ -143,7 +162,8 @@ class VisionTransformer(nnx.Module):
 
     DINOv2 has a learnt gain on each branch, and its head reads the mean patch beside the class token.
     With `num_classes=0` there is no head, and the result is the class token.
-    Matrix products run in `dtype`. Parameters, the tokens between them and the head stay in float32.
+    A branch keeps its activations in `dtype`. Parameters and the head stay in float32. So do the tokens
+    between the branches, since decoupling amplifies their rounding.
     """
 
     def __init__(

@@ -15,13 +15,12 @@ import numpy as np
 from mitjax.data.batches import RawExamples
 from mitjax.methods.interface import Method
 from mitjax.training import step
+from mitjax.training.bundles import Bundles, Bundling
 
+Leaves = Bundles
 _CALLS_PER_TABLE = 16
 # The calls over which lengths are compared.
 _SAMPLED_CALLS = 2000
-
-# A state as a plain list. Taking Flax's own tree apart would cost the host milliseconds at every call.
-Leaves = list[jax.Array]
 
 
 class Votes(NamedTuple):
@@ -83,35 +82,37 @@ def make_draw_table(method: Method, length: int) -> Callable[[jax.Array, jax.Arr
 
 
 def make_call(
-    train_step: step.Step, structure: Any, length: int, image_shape: Sequence[int]
-) -> Callable[[Leaves, jax.Array | None, Inputs, Any, jax.Array], tuple[Leaves, Report]]:
+    train_step: step.Step, bundling: Bundling, length: int, image_shape: Sequence[int]
+) -> Callable[[Bundles, jax.Array | None, Inputs, Any, jax.Array], tuple[Bundles, Report]]:
     """(state, the training images or None, inputs, table of draws, votes) -> (state, report)."""
 
     def train_steps(
-        leaves: Leaves, pixels: jax.Array | None, inputs: Inputs, table: Any, votes: jax.Array
-    ) -> tuple[Leaves, Report]:
-        state = jax.tree.unflatten(structure, leaves)
+        held: Bundles, pixels: jax.Array | None, inputs: Inputs, table: Any, votes: jax.Array
+    ) -> tuple[Bundles, Report]:
         table_start, draws = table
 
-        def advance(state: step.TrainState, index: jax.Array | int) -> tuple[step.TrainState, jax.Array]:
+        def advance(held: Bundles, index: jax.Array | int) -> tuple[Bundles, jax.Array]:
+            state = bundling.unpack(held)
             a, b = jax.tree.map(lambda each: each[index], (inputs.a, inputs.b))
             if pixels is not None:
                 a, b = (x._replace(images=pixels[x.images].reshape(-1, *image_shape)) for x in (a, b))
-            return train_step(state, (a, b), jax.tree.map(lambda each: each[state.step - table_start], draws))
+            drawn = jax.tree.map(lambda each: each[state.step - table_start], draws)
+            state, loss = train_step(state, (a, b), drawn)
+            return bundling.pack(state), loss
 
-        def advance_or_idle(state: step.TrainState, index: jax.Array) -> tuple[step.TrainState, jax.Array]:
-            advanced, loss = advance(state, index)
+        def advance_or_idle(held: Bundles, index: jax.Array) -> tuple[Bundles, jax.Array]:
+            advanced, loss = advance(held, index)
             # A branch would save the work, but a GPU would wait for the host to choose it.
             is_real = index < inputs.count
-            return jax.tree.map(lambda new, old: jnp.where(is_real, new, old), advanced, state), loss
+            return jax.tree.map(lambda new, old: jnp.where(is_real, new, old), advanced, held), loss
 
         if length == 1:  # Within a loop, a CPU's convolutions are many times slower.
-            state, losses = advance(state, 0)
+            held, losses = advance(held, 0)
         else:
-            state, losses = jax.lax.scan(advance_or_idle, state, jnp.arange(length))
+            held, losses = jax.lax.scan(advance_or_idle, held, jnp.arange(length))
         # Votes ride along with the steps, so that all hosts act on them after the same one. The step's number
         # makes their exchange wait for the loop: a CPU would mix up two exchanges that ran at once.
-        agreed = jax.lax.pmax(jnp.append(votes, state.step), step.BATCH_AXIS)[:-1]
-        return jax.tree.leaves(state), Report(losses.reshape(length), agreed)
+        agreed = jax.lax.pmax(jnp.append(votes, bundling.unpack(held).step), step.BATCH_AXIS)[:-1]
+        return held, Report(losses.reshape(length), agreed)
 
     return train_steps

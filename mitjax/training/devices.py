@@ -2,16 +2,23 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
+from mitjax.models.layers import Tuning
 from mitjax.training import hosts
 from mitjax.training.step import BATCH_AXIS
 
 T = TypeVar("T")
+
+_AMPERE = 8
+_CUDNN_ATTENTION = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+# XLA's own list, and convolutions. An option replaces that list, and cannot add to it.
+_IN_ONE_GRAPH = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,CONVOLUTION"
 
 
 class Devices:
@@ -23,6 +30,14 @@ class Devices:
         self._local = [device for device, is_local in zip(self._all, self._is_local, strict=True) if is_local]
         self._sharding = jax.NamedSharding(jax.sharding.Mesh(self._local, (BATCH_AXIS,)), jax.P(BATCH_AXIS))
         self.constant = functools.lru_cache(lambda value: self.replicate(np.int32(value)))
+        first = self._all[0]
+        capability = str(getattr(first, "compute_capability", "")).split(".")[0]
+        self._nvidia_generation = int(capability) if capability.isdigit() else 0
+        self.tuning = Tuning(
+            stacks_mixes=first.platform != "tpu",  # By its compiler's estimate, a TPU would lose.
+            for_gpu=first.platform == "gpu",
+            fused_attention=_CUDNN_ATTENTION if self._nvidia_generation >= _AMPERE else None,
+        )
 
     def __len__(self) -> int:
         return len(self._all)
@@ -44,21 +59,41 @@ class Devices:
             own = min((device.memory_stats() or {}).get("bytes_limit", 0) for device in self._local)
         return min(hosts.gather(own))
 
-    @property
-    def stacks_mixes(self) -> bool:
-        """Whether MIT's two mixes run as one batch. By the TPU compiler's estimate, only a CPU gains."""
-        return self._all[0].platform == "cpu"
-
     def default_dtype(self) -> str:
         """bfloat16 where the hardware multiplies it natively: TPUs, and NVIDIA GPUs from Ampere on."""
-        first = self._all[0]
-        capability = str(getattr(first, "compute_capability", "")).split(".")[0]
-        is_native = first.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
+        is_native = self._all[0].platform == "tpu" or self._nvidia_generation >= _AMPERE
         return "bfloat16" if is_native else "float32"
+
+    def step_options(self, one_cuda_graph: bool) -> dict[str, Any]:
+        """For the compiler of the training step alone. The rest of the process keeps its XLA_FLAGS."""
+        if not self._nvidia_generation:
+            return {}
+        if one_cuda_graph:
+            return {"xla_gpu_enable_command_buffer": _IN_ONE_GRAPH, "xla_gpu_graph_min_graph_size": 1}
+        # XLA makes a graph of five kernels or more, and BatchNorm leaves only four between two convolutions.
+        is_chosen = "xla_gpu_graph_min_graph_size" in os.environ.get("XLA_FLAGS", "")
+        return {} if is_chosen else {"xla_gpu_graph_min_graph_size": 2}
 
     def map(self, function: Callable[..., T], *, donate_state: bool = False) -> Callable[..., T]:
         """Maps a function of one device. `donate_state` lets it reuse the memory of its first argument."""
         return jax.pmap(function, BATCH_AXIS, devices=self._all, donate_argnums=(0,) if donate_state else ())
+
+    def with_options(self, mapped: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+        """A mapped function that compiles with those options, for the shapes of its first call."""
+        if not options:
+            return mapped
+        program, parts = None, (jax.sharding.Mesh(self._all, (BATCH_AXIS,)), jax.P(BATCH_AXIS))
+
+        def call(*arguments: Any) -> Any:
+            nonlocal program
+            program = program or mapped.lower(*arguments).compile(dict(options))
+            if self._is_local.all():
+                return program(*arguments)
+            # Unlike pmap itself, its compiled program takes and gives the arrays of all hosts.
+            outputs = program(*multihost_utils.host_local_array_to_global_array(arguments, *parts))
+            return multihost_utils.global_array_to_host_local_array(outputs, *parts)
+
+        return call
 
     def open_channels(self) -> None:
         """Connects the hosts' devices early. CPUs wait only 30 s for that, and a compilation takes longer."""

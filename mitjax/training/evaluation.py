@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from mitjax.training.step import BATCH_AXIS, Weights
 
 _BATCHES_IN_FLIGHT = 2
 
+T = TypeVar("T")
 Classify = Callable[[Weights, jax.Array], jax.Array]
 
 
@@ -34,7 +35,9 @@ class Batch(NamedTuple):
     size: int
 
 
-def map_classify(classify: Classify, devices: Devices) -> Classify:
+def map_classify(
+    classify: Callable[[T, jax.Array], jax.Array], devices: Devices
+) -> Callable[[T, jax.Array], jax.Array]:
     return devices.map(
         lambda weights, images: jax.lax.all_gather(classify(weights, images), BATCH_AXIS, tiled=True)
     )

@@ -20,7 +20,7 @@ _MOST_STEPS_PER_CALL = 128
 # 128 batches of CIFAR. Larger steps need fewer to a call, which keeps the answer to a signal prompt.
 _PIXELS_PER_CALL = 2**24
 # The share of a device's memory that images may take. The rest is for the step.
-_SHARE_FOR_IMAGES = 1 / 8
+SHARE_FOR_IMAGES = 1 / 8
 
 T = TypeVar("T")
 Batch = tuple[RawExamples, RawExamples]
@@ -45,7 +45,7 @@ class Feeder:
     @functools.cached_property
     def keeps_images(self) -> bool:
         """Whether the training and validation images stay on the devices. All hosts decide it together."""
-        return self._may_keep and self._needed_bytes <= _SHARE_FOR_IMAGES * self._devices.memory_bytes()
+        return self._may_keep and self._needed_bytes <= SHARE_FOR_IMAGES * self._devices.memory_bytes()
 
     @functools.cached_property
     def pixels(self) -> jax.Array | None:

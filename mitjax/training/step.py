@@ -14,6 +14,7 @@ from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import RawExamples
 from mitjax.methods.interface import Method, Pairs, forward, stages_of
 from mitjax.methods.stacked import unstacked
+from mitjax.models.layers import Tunable, Tuning
 
 BATCH_AXIS = "batch"
 
@@ -92,22 +93,20 @@ def make_update(
     skeleton: Skeleton,
     optimizer: optax.GradientTransformation,
     method: Method,
+    tuning: Tuning,
     *,
-    stack: bool = True,
     ema: float = 0,
 ) -> Update:
-    """The core of a step: (state, ready pairs, λs) -> (state, the loss before the update).
-
-    `stack` lets MIT's two mixes share their convolutions, in a model that can.
-    """
+    """The core of a step: (state, ready pairs, λs) -> (state, the loss before the update)."""
 
     def update(state: TrainState, pairs: Pairs, draws: Any) -> tuple[TrainState, jax.Array]:
         model_key = jax.random.fold_in(_key(state.seed, state.step, _MODEL), jax.lax.axis_index(BATCH_AXIS))
 
         def loss_of(params: nnx.State) -> tuple[jax.Array, nnx.State]:
             model = skeleton.for_training(params, state.statistics, model_key)
+            model.set_attributes(Tunable, tuning=tuning, raise_if_not_found=False)
             stages = stages_of(model)
-            loss = method.loss(stages if stack else unstacked(stages), pairs, draws)
+            loss = method.loss(stages if tuning.stacks_mixes else unstacked(stages), pairs, draws)
             return loss, nnx.state(model, _STATISTICS)
 
         def shared_loss_of(params: nnx.State) -> jax.Array:

@@ -19,13 +19,13 @@ from mitjax.errors import UserError
 from mitjax.methods.interface import Setting, stages_of
 from mitjax.methods.presets import find_preset
 from mitjax.models.catalogue import LoadPretrained, build_model
-from mitjax.models.freezing import parameters_of_head
+from mitjax.models.frozen import parameters_of_head
 from mitjax.training import calls, step
+from mitjax.training.bundles import Bundles, Bundling
 from mitjax.training.devices import Devices
-from mitjax.training.evaluation import Classify, Predictor, map_classify
+from mitjax.training.evaluation import Predictor, map_classify
 from mitjax.training.feeding import Feeder
-from mitjax.training.optimizers import make_optimizer, with_head_rate
-from mitjax.training.schedules import make_schedule
+from mitjax.training.optimizers import make_optimizer, make_schedule, with_head_rate
 
 _MAX_STEPS = 2**31 - 1  # They are counted in 32 bits.
 # For each device. A CPU is quickest when a batch stays near its caches.
@@ -36,9 +36,9 @@ _SAMPLED_PIXELS = 2**21
 class Programs(NamedTuple):
     """The functions that are mapped over the devices. Each compiles at its first call."""
 
-    train: Callable[..., tuple[calls.Leaves, calls.Report]]
+    train: Callable[..., tuple[Bundles, calls.Report]]
     draw: Callable[..., Any]
-    classify: Classify
+    classify: Callable[[Bundles, jax.Array], jax.Array]
 
 
 class Trainer:
@@ -89,50 +89,49 @@ class Trainer:
             optimizer = with_head_rate(optimizer, head, config.head_learning_rate / config.learning_rate)
         self.skeleton, weights = step.split_model(model)
         state = step.initial_state(weights, optimizer, config.seed, config.ema)
-        self._initial_leaves, self._structure = jax.tree.flatten(state)
+        bundling = Bundling(state, for_gpu=devices.tuning.for_gpu)
+        self._initial_state: list[step.TrainState] = [state]
+        self.bundles_of, self.state_of = bundling.pack, bundling.unpack
 
-        update = step.make_update(
-            self.skeleton, optimizer, method, stack=devices.stacks_mixes, ema=config.ema
-        )
+        update = step.make_update(self.skeleton, optimizer, method, devices.tuning, ema=config.ema)
         train_step, length = step.make_step(update, preprocessing, num_classes), self.feeder.steps_per_call
+        call = calls.make_call(train_step, bundling, length, dataset.image_shape)
+        classify = step.make_classify(self.skeleton, preprocessing)
+        self._mapped_call = devices.map(call, donate_state=True)
         self._draw_table = calls.make_draw_table(method, length)
+        self.compiler_options = devices.step_options(config.one_cuda_graph)
         self.programs = Programs(
-            devices.map(
-                calls.make_call(train_step, self._structure, length, dataset.image_shape), donate_state=True
-            ),
+            devices.with_options(self._mapped_call, self.compiler_options),
             devices.map(self._draw_table),
-            map_classify(step.make_classify(self.skeleton, preprocessing), devices),
+            map_classify(lambda held, images: classify(bundling.unpack(held).weights, images), devices),
         )
         self._table: tuple[int, Any] | None = None
 
     def take_initial_state(self) -> step.TrainState:
         """The state before the first step. It is handed over, so that no copy of it stays behind."""
-        leaves, self._initial_leaves = self._initial_leaves, []
-        return self.state_of(leaves)
-
-    def state_of(self, leaves: calls.Leaves) -> step.TrainState:
-        return jax.tree.unflatten(self._structure, leaves)
+        return self._initial_state.pop()
 
     def advance(
-        self, leaves: calls.Leaves, steps: range, inputs: calls.Inputs, votes: calls.Votes
-    ) -> tuple[calls.Leaves, calls.Report]:
+        self, held: Bundles, steps: range, inputs: calls.Inputs, votes: calls.Votes
+    ) -> tuple[Bundles, calls.Report]:
         """Starts those steps on the devices, and does not wait for them. It consumes the state."""
         start = calls.table_of(steps.start, self.feeder.steps_per_call)
         if self._table is None or self._table[0] != start:
             where = self.devices.replicate((np.uint32(self.config.seed), np.int32(start)))
             self._table = start, self.programs.draw(*where)
         table, ballot = self._table[1], self.devices.constant(votes)
-        return self.programs.train(leaves, self.feeder.pixels, inputs, table, ballot)
+        return self.programs.train(held, self.feeder.pixels, inputs, table, ballot)
 
-    def predictor(self, state: step.TrainState) -> Predictor:
-        classify = functools.partial(self.programs.classify, state.weights)
+    def predictor(self, held: Bundles) -> Predictor:
+        classify = functools.partial(self.programs.classify, jax.tree.leaves(held))
         return Predictor(classify, self.devices, self._evaluation_batch(), len(self.dataset.class_names))
 
     def lower_step(self) -> jax.stages.Lowered:
         """A run of one step to a call, ready to compile, from shapes alone. The devices need not exist."""
+        held = jax.eval_shape(self.bundles_of, *self._initial_state)
         table = jax.eval_shape(self._draw_table, np.uint32(0), np.int32(0))
         inputs, votes = self.feeder.inputs_of_one_device(), np.array(calls.Votes(), np.int32)
-        return self.devices.lower(self.programs.train, self._initial_leaves, None, inputs, table, votes)
+        return self.devices.lower(self._mapped_call, held, None, inputs, table, votes)
 
     def _evaluation_batch(self) -> int:
         """Evaluation keeps no activations, so it has room for more images than a step."""

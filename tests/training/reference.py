@@ -17,6 +17,7 @@ from mitjax.methods.presets import PRESETS
 from mitjax.models import torch_layout
 from mitjax.models.resnet import ResNet
 from mitjax.training import step
+from mitjax.training.bundles import Bundling
 from mitjax.training.optimizers import sgd
 
 CASES = json.loads(Path(__file__).with_name("reference_steps.json").read_text())["cases"]
@@ -39,8 +40,11 @@ def named(tree, name):
     return np.asarray(torch_layout.variables_by_torch_name(tree)[name].get_value())
 
 
-def deviations(case, devices, stack, dtype="float64", compiler_options=None):
-    """The largest error of each kind: relative for losses and gradients, and absolute for the rest."""
+def deviations(case, devices, dtype="float64", compiler_options=None):
+    """The largest error of each kind: relative for losses and gradients, and absolute for the rest.
+
+    The step is written, and its state is held, as `devices.tuning` says.
+    """
     model = ResNet(case["backbone"], 10, dtype=dtype)
     variables = torch_layout.variables_by_torch_name(model)
     torch_layout.assign(
@@ -54,16 +58,23 @@ def deviations(case, devices, stack, dtype="float64", compiler_options=None):
     optimizer = sgd(1e-3, MOMENTUM, WEIGHT_DECAY)
     skeleton, weights = step.split_model(model)
     state = step.initial_state(weights, optimizer, seed=0)
-    update = devices.map(step.make_update(skeleton, optimizer, method, stack=stack), donate_state=True)
+    bundling = Bundling(state, for_gpu=devices.tuning.for_gpu)
+    update = step.make_update(skeleton, optimizer, method, devices.tuning)
 
-    compiled, errors = None, {"loss": [], "gradients": []}
+    def advance(held, pairs, lambdas):
+        state, loss = update(bundling.unpack(held), pairs, lambdas)
+        return bundling.pack(state), loss
+
+    program = devices.with_options(devices.map(advance, donate_state=True), compiler_options)
+    errors = {"loss": [], "gradients": []}
     for expected in case["steps"]:
         partner = expected.get("partner", labels)
         pairs = jax.tree.map(devices.share, Pairs(images, images[partner], targets, targets[partner]))
         lambdas = devices.replicate(np.array(expected.get("lambdas", expected.get("lambda", 0)), dtype))
-        before, arguments = state, (devices.replicate(state), devices.put(pairs), lambdas)
-        compiled = compiled or update.lower(*arguments).compile(compiler_options)
-        state, loss = devices.fetch(compiled(*arguments))
+        held, loss = devices.fetch(
+            program(devices.replicate(bundling.pack(state)), devices.put(pairs), lambdas)
+        )
+        before, state = state, bundling.unpack(held)
         errors["loss"].append(loss / expected["loss"] - 1)
         for name, norm in expected["gradient_norms"].items():
             old, new = (named(optax.tree.get(s.optimizer, "trace"), name) for s in (before, state))

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 from mitjax.data.loading import load_dataset
 from mitjax.errors import Interrupted
-from mitjax.runs.checking import checked
-from mitjax.runs.derived import derive_from_data
+from mitjax.runs.final_config import checked, derive_from_data
 from mitjax.training import calls, feeding, step
 from mitjax.training import trainer as trainers
 from mitjax.training.devices import Devices
@@ -79,7 +78,7 @@ def test_results_epochs_and_checkpoints_are_those_of_single_steps(grouped, tmp_p
 
 def test_images_on_the_devices_give_the_same_run(grouped, tmp_path, monkeypatch):
     assert make_trainer(GROUPED).feeder.keeps_images
-    monkeypatch.setattr(feeding, "_SHARE_FOR_IMAGES", 0)
+    monkeypatch.setattr(feeding, "SHARE_FOR_IMAGES", 0)
     assert not make_trainer(GROUPED).feeder.keeps_images
     runs.train(tmp_path, changes=GROUPED, devices=2)
     np.testing.assert_allclose(runs.logits(tmp_path), runs.logits(grouped), atol=1e-6)
@@ -129,7 +128,7 @@ def test_votes_are_exchanged_only_after_the_steps():
     trainer = make_trainer(GROUPED, devices=2)
     _, inputs = next(trainer.feeder.inputs_from(0))
     state, seed, start, votes = trainer.devices.replicate(
-        (jax.tree.leaves(trainer.take_initial_state()), np.uint32(0), np.int32(0), np.int32(calls.Votes()))
+        (trainer.bundles_of(trainer.take_initial_state()), np.uint32(0), np.int32(0), np.int32(calls.Votes()))
     )
     arguments = state, trainer.feeder.pixels, inputs, trainer.programs.draw(seed, start), votes
     program = trainer.programs.train.lower(*arguments).compile().as_text()
@@ -145,7 +144,7 @@ def test_votes_are_exchanged_only_after_the_steps():
 def test_a_gpus_step_has_no_loop_and_no_call_to_the_host():
     trainer = make_trainer({})
     table = jax.eval_shape(trainer._draw_table, np.uint32(0), np.int32(0))
-    state = jax.tree.leaves(trainer.take_initial_state())
+    state = trainer.bundles_of(trainer.take_initial_state())
     arguments = state, None, trainer.feeder.inputs_of_one_device(), table, np.int32(calls.Votes())
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), arguments)
     program = jax.jit(trainer.programs.train).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()

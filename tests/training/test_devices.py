@@ -14,8 +14,7 @@ from mitjax.data.loading import load_dataset
 from mitjax.data.splits import Split
 from mitjax.methods.presets import PRESETS
 from mitjax.models.layers import BatchNorm, Conv, Linear
-from mitjax.runs.checking import checked
-from mitjax.runs.derived import derive_from_data
+from mitjax.runs.final_config import checked, derive_from_data
 from mitjax.training import trainer as trainers
 from mitjax.training.calls import Votes
 from mitjax.training.devices import Devices
@@ -41,7 +40,7 @@ def two_steps(preset, count):
     dataset, devices = load_dataset(config.data), Devices(jax.devices()[:count])
     derive_from_data(config, dataset)
     trainer = trainers.Trainer(config, dataset, devices)
-    state = devices.replicate(jax.tree.leaves(trainer.take_initial_state()))
+    state = devices.replicate(trainer.bundles_of(trainer.take_initial_state()))
     for steps, inputs in itertools.islice(trainer.feeder.inputs_from(0), 2):
         consumed = state
         state, report = trainer.advance(state, steps, inputs, Votes())

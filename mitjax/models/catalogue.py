@@ -14,7 +14,7 @@ from mitjax.models.family import Export, Family
 from mitjax.models.frozen import Frozen, unwrapped
 from mitjax.models.quicknet import QuickNets
 from mitjax.models.resnet import ResNets
-from mitjax.models.vit_family import VisionTransformers
+from mitjax.models.vit import VisionTransformers
 
 _FAMILIES = (
     ResNets(),

@@ -13,8 +13,8 @@ from mitjax.config.options import options_of, unknown_option
 from mitjax.config.recipe import OPTIMIZERS_WITH_RATES
 from mitjax.config.user_code import Function
 from mitjax.data.catalogue import NAMES
-from mitjax.data.sources.user_data import SizeRange
 from mitjax.data.splits import Dataset
+from mitjax.data.store import SizeRange
 from mitjax.errors import UserError, unknown
 from mitjax.methods.lambdas import check_lambda_settings
 from mitjax.methods.presets import BUILT_IN_PRESETS, METHOD_KEYS, PRESETS, find_preset

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import mitjax
 from mitjax.methods.interface import forward
-from mitjax.models.architectures import Transformer
 from mitjax.models.catalogue import NETWORKS
-from mitjax.models.vit import VisionTransformer
+from mitjax.models.vit import Transformer, VisionTransformer
 from mitjax.runs.final_config import derive_from_data, derive_from_model, image_sizes
 from tests.custom.record_transformers_outputs import CARDS, RECORD, SIZES, inputs, seeded_folder
 from tests.custom.samples import class_folders, config_of, load, run_command
@@ -77,7 +76,7 @@ def test_mistakes_are_refused_before_the_data_is_looked_at(flags, message, tmp_p
 @pytest.mark.parametrize(("side", "chosen"), [(32, 98), (150, 154), (4000, 224)])
 def test_photos_get_a_size_that_the_patches_divide(side, chosen):
     config = config_of("absent", model__name="dinov2", model__transformer="patch=14,grid=37")
-    assert image_sizes(config).choose(np.full((1, 2), side)) == chosen
+    assert image_sizes(config).nearest(side) == chosen
 
 
 @pytest.mark.parametrize(

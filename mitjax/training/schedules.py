@@ -1,3 +1,0 @@
-"""Moved to `mitjax.training.optimizers`."""
-
-from mitjax.training.optimizers import make_schedule as make_schedule

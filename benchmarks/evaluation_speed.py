@@ -39,7 +39,7 @@ def main() -> None:
         run = mitjax.train(mitjax.load_config("configs/custom.py:erm", keys), root / "run")
         # The compiled network, on pixels that are already in memory.
         forward, batches = (
-            run._classify,
+            run.batch_logits,
             pixels[: len(pixels) // BATCH * BATCH].reshape(-1, BATCH, SIDE, SIDE, 3),
         )
         forward(batches[0]).block_until_ready()

@@ -19,13 +19,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 METHODS = ("erm", "mixup_1.0", "mit_l", "mit_a", "mit_a_paired")
-# "compiled" is channels-last with torch.compile, which is PyTorch at its best on a CPU.
-PEERS = ("eager", "channels_last", "compiled")
+# "compiled" is channels-last with torch.compile. "autocast" is the same in bfloat16, which is quicker on a
+# CPU with matrix units for that type. `accelerator.py` adds "cuda_graph".
+PEERS = ("eager", "channels_last", "compiled", "autocast")
+RESNETS = ("resnet18", "resnet50")
+OURS = ("mitjax", "mitjax, one graph")
+VIT_S = "depth=12,heads=6,patch=16,grid={grid}"
 _MATRIX_SIDE = 4096
 
 
 class Job(NamedTuple):
-    engine: str  # mitjax, or one of PEERS
+    engine: str  # one of OURS, or a mode of PyTorch
     method: str
     model: str
     pixels: int
@@ -68,6 +72,9 @@ def _work_as_mitjax(job: Job) -> None:
     feeding.prefetch = timed_prefetch
     console.hide_progress()
     sizes = {"model.name": job.model, "model.width": job.width, "batch_size": job.batch_size}
+    sizes["one_cuda_graph"] = job.engine == OURS[1]
+    if job.model == "vit":
+        sizes["model.transformer"] = VIT_S.format(grid=job.pixels // 16)
     config = workload.recipe(job.method, job.pixels, num_epochs=10_000, dtype=job.dtype, **sizes)
     workload.train(config, job.steps, job.pixels, _take_turns(facts).__next__)
 
@@ -77,7 +84,10 @@ def _work_as_pytorch(job: Job) -> None:
     import torch_peer
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = torch_peer.resnet(job.model, "cifar" if job.pixels == 32 else "imagenet", job.width)
+    if job.model == "vit":
+        model = torch_peer.vit(job.width, job.pixels)
+    else:
+        model = torch_peer.resnet(job.model, "cifar" if job.pixels == 32 else "imagenet", job.width)
     step = torch_peer.make_step(job.method, model, job.pixels, job.batch_size, job.engine, device, job.dtype)
     for _ in _take_turns(lambda: {"peak": torch_peer.peak_bytes(device)}):
         [step() for _ in range(job.steps)][-1].item()
@@ -98,7 +108,7 @@ def _describe_device() -> None:
 
 def direct_flops(job: Job) -> float:
     """Per image, forward and backward, as direct convolutions need them. Winograd's need fewer."""
-    from mitjax.models.architectures import ARCHITECTURES
+    from mitjax.models.resnet import ARCHITECTURES
 
     bottleneck, depths = ARCHITECTURES[job.model]
     side, stem = (
@@ -146,7 +156,9 @@ def alternate(
             if answer := workers[job].stdout.readline():
                 turns[job].append(json.loads(answer))
             else:
-                print(f"{job.engine} failed on {job.method}, and is left out.", file=sys.stderr)
+                print(
+                    f"{job.engine} failed on {job.model} with {job.method}, and is left out.", file=sys.stderr
+                )
                 del turns[job]
 
         with concurrent.futures.ThreadPoolExecutor(len(jobs) if compile_together else 1) as threads:
@@ -166,8 +178,8 @@ def print_table(turns: dict[Job, list[dict[str, Any]]], peak_flops: float) -> No
         return "{:.2f} ({:.2f}–{:.2f})".format(*np.percentile(seconds[first] / seconds[second], [50, 25, 75]))
 
     print(
-        "| Method | Engine | Images/s | Speed ÷ compiled | Speed ÷ compiled MIT-A | Time ÷ own ERM | Of peak "
-        "| Input wait | Compile, s | Memory, GB |\n|---|---|" + "--:|" * 8
+        "| Method | Engine | Images/s | Speed ÷ compiled | Speed ÷ autocast | Speed ÷ compiled MIT-A "
+        "| Time ÷ own ERM | Of peak | Input wait | Compile, s | Memory, GB |\n|---|---|" + "--:|" * 9
     )
     for job, found in turns.items():
         speed, low, high = np.percentile(job.steps * job.batch_size / seconds[job], [50, 25, 75])
@@ -177,6 +189,7 @@ def print_table(turns: dict[Job, list[dict[str, Any]]], peak_flops: float) -> No
             job.engine,
             f"{speed:.1f} ({low:.1f}–{high:.1f})",
             ratio(peer, job),
+            ratio(job._replace(engine="autocast"), job),
             ratio(peer._replace(method="mit_a"), job),
             ratio(job, job._replace(method="erm")),
             f"{speed * direct_flops(job) / peak_flops:.0%}",
@@ -194,7 +207,7 @@ def main() -> None:
         "--best", nargs="*", default=["mit_a"], choices=METHODS, help="to time in all of PyTorch's modes"
     )
     parser.add_argument("--alone", action="store_true", help="leave PyTorch out")
-    parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50"])
+    parser.add_argument("--models", nargs="+", default=RESNETS, choices=RESNETS)
     parser.add_argument("--pixels", nargs="+", type=int, default=[32, 64], choices=[32, 64])
     parser.add_argument("--batch-size", type=int, help="(default: 128, but 32 for ResNet-50 on a CPU)")
     parser.add_argument("--width", type=int, default=64)
@@ -206,7 +219,7 @@ def main() -> None:
         return _describe_device()
     if options.job:
         job = Job(*json.loads(options.job))
-        return _work_as_mitjax(job) if job.engine == "mitjax" else _work_as_pytorch(job)
+        return _work_as_mitjax(job) if job.engine in OURS else _work_as_pytorch(job)
 
     device = describe_device()
     print(f"{device['kind']}; a large matrix product reaches {device['peak'] / 1e9:,.0f} GFLOP/s.")

@@ -20,7 +20,7 @@ from mitjax.training.trainer import Trainer
 
 CLASSES = 10
 _SCRATCH = tempfile.TemporaryDirectory()
-_RECIPES = {32: "cifar10", 64: "tinyimagenet"}
+_RECIPES = {32: "cifar10", 64: "tinyimagenet", 224: "cifar10"}
 
 
 def recipe(method: str, pixels: int, **overrides: Any) -> ConfigDict:

@@ -51,7 +51,8 @@ def is_run(folder: Path) -> bool:
     """Any one sign is enough, since a run may be stopped or damaged. Other programs use the same names."""
     return (
         _is_record(folder / CONFIG)
-        or _is_record(folder / RESULTS)
+        # On its own, results.json may be what a user kept of `train --json`.
+        or (_is_record(folder / RESULTS) and any((folder / name).exists() for name in (LOGITS, DIGEST)))
         or os.path.lexists(folder / EVENTS)
         or any(map(_is_checkpoint, (folder / CHECKPOINTS).glob("*")))
     )

@@ -17,6 +17,7 @@ from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
 from mitjax.config.defaults import IMAGENET, OWN_DATA
 from mitjax.errors import Caveat, UserError
 from mitjax.evaluation.saved_predictions import Saved, find_one
+from mitjax.images.decoding import NEWEST
 from mitjax.predictions.file_types import FileOrArrays, is_frame, is_path
 from mitjax.predictions.fitted_calibrator import FittedCalibrator, fitted_on
 from mitjax.predictions.question import Hints
@@ -53,13 +54,13 @@ class CalibratedModel:
         """Only for a run on one's own images. Those that have no file of their own come at the run's size."""
         if self.run is None or self.run.identity.get("data.name") not in (OWN_DATA, IMAGENET):
             return []
-        from mitjax.images import pixels  # Slow to import.
+        from mitjax.data.image_list import ImageList  # Slow to import.
 
         if self.model.ids is not None and self.run.data_path:
             root = Path(self.run.data_path)
             files = [root / name for name in self.model.ids[rows].tolist()]
             if all(file.is_relative_to(root) and ".." not in file.parts and file.is_file() for file in files):
-                return pixels.read(files, slice(None), _PICTURE_SIDE, root)
+                return list(ImageList.of_files(files).pixels(range(len(files)), _PICTURE_SIDE, NEWEST))
         return list(self.run.dataset.test.images(rows))
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from mitjax.calibration.predictions import log_softmax
 from mitjax.data import mapped
-from mitjax.data.named_sets import ImageSet
+from mitjax.data.evaluation_set import ImageSet
 from mitjax.data.source import Images
 from mitjax.data.splits import Dataset, Split
 from mitjax.errors import UserError
+from mitjax.evaluation.mixup_inference import AsFloats, mixup_logits
 from mitjax.evaluation.task import EvaluationTask
 from mitjax.images.pixels import to_pixels
 from mitjax.runs.stored import StoredRun
@@ -22,7 +23,6 @@ from mitjax.runs.trained import Run
 from mitjax.text import shortlist
 from mitjax.training.devices import Devices
 from mitjax.training.evaluation import Predictor, logits_of, map_classify
-from mitjax.training.mixup_inference import AsFloats, mixup_logits
 
 _CPU_BATCH, _ACCELERATOR_BATCH = 64, 256
 # Copies of one picture differ by less than this share of what neighbouring pictures do.

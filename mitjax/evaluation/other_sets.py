@@ -15,7 +15,7 @@ from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, separation
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
 from mitjax.config.defaults import IMAGENET
-from mitjax.data.named_sets import ImageSet, open_set
+from mitjax.data.evaluation_set import ImageSet, open_set
 from mitjax.data.quality import MIN_VAL_SIZE
 from mitjax.data.sources.layout import split_of
 from mitjax.evaluation.ensemble import Ensemble, check_members

@@ -12,7 +12,7 @@ from etils import epath
 from mitjax.buckets import bucket_path, is_remote, names_in
 from mitjax.errors import UserError
 from mitjax.files import user_path, write_atomically
-from mitjax.run_files import CHECKPOINTS, CONFIG, EPOCH_LOG, LOGITS, PARTS, RELIABILITY, RESULTS
+from mitjax.run_files import CONFIG, PARTS, RESULTS
 
 FORMAT_VERSION = 1
 RESTORE = "Restore the run's folder from a copy, or train again in a new one."
@@ -51,7 +51,7 @@ class RunFolder:
 
     def check_free(self) -> None:
         """Refuses a folder that holds no run, but does hold files that a run would overwrite."""
-        for name in filter(self.holds, (EPOCH_LOG, CHECKPOINTS, LOGITS, RELIABILITY)):
+        for name in filter(self.holds, PARTS):
             raise UserError(
                 f"{self} holds {name} but no {CONFIG}, so it is not this run's. Give another --workdir."
             )

@@ -20,16 +20,16 @@ from mitjax.calibration.predictions import ZERO_PROBABILITY
 from mitjax.config.defaults import OWN_DATA
 from mitjax.config.user_code import Function, importable
 from mitjax.data.augmentation import Preprocessing
+from mitjax.data.image_list import read_any
 from mitjax.data.quality import SHIFTED_FREQUENCIES
 from mitjax.errors import UserError
 from mitjax.files import user_path
-from mitjax.images import pixels
+from mitjax.images.pictures import is_image_shape
 from mitjax.models.catalogue import NETWORKS, build_model
 from mitjax.predictions.fitted_calibrator import FittedCalibrator, ScoreFormat, open_calibrator
 from mitjax.run_files import CHECKPOINTS, MODEL_CODE
 from mitjax.runs.folder import RESTORE
 from mitjax.runs.stored import StoredRun
-from mitjax.runs.stored import as_config as as_config
 from mitjax.training import step
 from mitjax.training.checkpoints import Checkpoints, DamagedCheckpoint
 from mitjax.training.evaluation import Classify
@@ -57,12 +57,8 @@ class Run:
         warnings: The run's reasons to doubt its confidences.
     """
 
-    def __init__(
-        self, stored: StoredRun, calibrator: FittedCalibrator | None = None, _old: Any = None
-    ) -> None:
-        if _old is not None:
-            stored, calibrator = StoredRun(stored, calibrator, _old), None  # type: ignore[arg-type]
-        self.stored, self.results, self._config = stored, stored.results, stored.config
+    def __init__(self, stored: StoredRun, calibrator: FittedCalibrator | None = None) -> None:
+        self.stored, self.results = stored, stored.results
         self.path = stored.folder.path if stored.folder.is_remote else Path(stored.folder.path)
         self.class_names, self.image_size = stored.class_names, stored.image_size
         self.decoding = stored.decoding.for_predicting(has_own_images=stored.config.data.name == OWN_DATA)
@@ -97,7 +93,7 @@ class Run:
         """The model's own outputs, before calibration."""
         if isinstance(pictures, jax.Array):
             pictures = np.asarray(pictures)
-        is_one_array = isinstance(pictures, np.ndarray) and pixels.is_image_shape(pictures.shape)
+        is_one_array = isinstance(pictures, np.ndarray) and is_image_shape(pictures.shape)
         if is_one_array or isinstance(pictures, Image.Image | str | bytes | os.PathLike):
             return self.logits([cast(Picture, pictures)])[0]
         logits, remaining = [np.empty((0, len(self.class_names)), np.float32)], iter(pictures)
@@ -116,10 +112,10 @@ class Run:
         given = [
             user_path(each) if isinstance(each, str | os.PathLike) else _checked(each) for each in pictures
         ]
-        read, problems = pixels.read_any(given, self.image_size, self.decoding)
+        pixels, problems = read_any(given, self.image_size, self.decoding)
         for problem in problems:
             warnings.warn(problem, stacklevel=3)
-        return read
+        return pixels
 
     @functools.cached_property
     def batch_logits(self) -> Callable[[np.ndarray], jax.Array]:
@@ -129,10 +125,6 @@ class Run:
     def forward(self) -> Classify:
         """From weights and pixels to logits."""
         return step.make_classify(self.network[0], Preprocessing.from_config(self.stored.config.data))
-
-    @property
-    def _network(self) -> tuple[step.Skeleton, step.Weights]:
-        return self.network
 
     @functools.cached_property
     def network(self) -> tuple[step.Skeleton, step.Weights]:
@@ -213,7 +205,7 @@ def _checked(picture: Any) -> np.ndarray | Image.Image:
     if isinstance(picture, Image.Image):
         return picture
     array = np.asarray(picture)
-    if array.dtype != np.uint8 or not pixels.is_image_shape(array.shape):
+    if array.dtype != np.uint8 or not is_image_shape(array.shape):
         raise UserError(
             f"An image is {array.dtype} of the shape {array.shape}. Give uint8 pixels from 0 to 255, not "
             "normalised, as (height, width, 3); grey and RGBA also work."

@@ -142,6 +142,17 @@ def test_a_report_replaces_only_a_report(capsys, flags, cause):
     assert cause in refusal(capsys, f"report runs {flags}")
 
 
+def test_a_users_copy_of_the_results_makes_no_run():
+    shutil.copy("runs/done/results.json", ".")
+    Outputs().claim("reliability.png", [".png"]).write(b"drawn")
+    assert Path("reliability.png").read_bytes() == b"drawn"
+
+
+def test_training_leaves_a_users_model_code(capsys):
+    put("mine/model_code.py")
+    assert "model_code.py" in refusal(capsys, "train --config=configs/digits.py --workdir=mine")
+
+
 def test_two_outputs_cannot_be_one_file():
     Path("link.json").symlink_to("a.json")
     (outputs := Outputs()).claim("a.json", [".json"])

@@ -13,11 +13,11 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from mitjax.calibration.metrics import separation
 from mitjax.data.corruptions import CORRUPTIONS, SEVERITIES, Corrupted
-from mitjax.data.named_sets import open_set
+from mitjax.data.evaluation_set import open_set
 from mitjax.data.splits import Split
 from mitjax.errors import UserError
+from mitjax.evaluation.mixup_inference import mixup_logits
 from mitjax.images.decoding import NEWEST
-from mitjax.training.mixup_inference import mixup_logits
 from tests.custom.samples import noise, save
 
 KNOWN = ["bus", "café", "train"]

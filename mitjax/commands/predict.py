@@ -3,14 +3,12 @@
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from mitjax import console
 from mitjax.commands.common import make_parser
-from mitjax.data import listing
 from mitjax.errors import UserError
+from mitjax.evaluation.new_images import NewImages
 from mitjax.exit_status import exit_status
-from mitjax.images import levels, pixels
 from mitjax.outputs import Outputs
 from mitjax.predictions.fitted_calibrator import open_calibrator
 from mitjax.reporting import answers, renderers
@@ -48,22 +46,15 @@ def _predict(arguments: argparse.Namespace) -> None:
     if arguments.out is not None:
         out = outputs.claim(arguments.out, (".csv", ".json"), is_ours=answers.are_in)
     calibrator = None if arguments.calibrator is None else open_calibrator(arguments.calibrator)
-    files = [file for name in arguments.inputs for file in _find_images(name)]
-    ranges = [header.level_range for header in pixels.measure(files)]
+    images = NewImages(arguments.inputs)
     # JAX loads only now, so that mistakes are answered quickly.
-    from mitjax.runs.trained import BATCH_SIZES, open_run
+    from mitjax.runs.trained import open_run
 
-    run, batch_size = open_run(arguments.run, calibrator), BATCH_SIZES[-1]
+    run = open_run(arguments.run, calibrator)
     rows: list[answers.Answer] = []
-    with console.progress_bar(total=len(files), unit=" images", leave=False, delay=2) as bar:
-        for start in range(0, len(files), batch_size):
-            part = slice(start, start + batch_size)
-            logits = run.logits(pixels.read(files, part, run.image_size, decoding=run.decoding))
-            rows += answers.of_images(
-                files[part], run.calibrator.decide(logits), run.class_names, arguments.top
-            )
-            bar.update(len(logits))
-    for warning in (*run.warnings, *levels.range_warnings(ranges, files, run.decoding)):
+    for files, decisions in images.decisions(run):
+        rows += answers.of_images(files, decisions, run.class_names, arguments.top)
+    for warning in images.warnings(run):
         console.warn(warning)
     if arguments.csv or (out and out.suffix == ".csv"):
         text = renderers.csv(answers.compose(rows))
@@ -76,15 +67,3 @@ def _predict(arguments: argparse.Namespace) -> None:
         console.note(f"Wrote {out}.")
     else:
         print(printable(text), end="")
-
-
-def _find_images(name: str) -> list[Path]:
-    path = Path(name)
-    try:
-        files = list(listing.images_below(path)) if name and path.is_dir() else [path] * path.is_file()
-    except OSError as error:
-        raise UserError(f"Cannot read {name!r}: {error}. Check its permissions.") from error
-    if not files:
-        problem = "holds no images" if name and path.exists() else "does not exist"
-        raise UserError(f"{name!r} {problem}. Give image files, or folders that hold some.")
-    return files

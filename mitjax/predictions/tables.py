@@ -208,6 +208,8 @@ def _parsed(body: _Body, may_be_scores: Sequence[bool]) -> pa.Table:
             f"The row on line {ragged[0]} has {len(ragged[1])} fields where the table has {body.width}. The "
             "file may be truncated, or hold an unquoted separator. Correct that row."
         ) from error
+    # To infer a type, Arrow held all cells as text too. Its pool would keep that memory.
+    pa.default_memory_pool().release_unused()
     # Arrow lets an open quote swallow the rest of the file.
     if str(table[-1][-1].as_py()).endswith("\n") and not bytes(body.data[-99:]).rstrip().endswith(b'"'):
         raise UserError(f"A quote near line {body.line(len(table) - 1)} is never closed. Correct that row.")

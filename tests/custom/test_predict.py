@@ -232,3 +232,12 @@ def test_inputs_that_cannot_be_used(own_model, tmp_path, capsys):
     ):
         status, _, said = run_command(capsys, "predict", own_model, tmp_path / name)
         assert status == 2 and message in said
+
+
+def test_among_the_images_only_earlier_answers_are_replaced(own_model, photos, tmp_path, capsys):
+    folder = shutil.copytree(photos / "val/red", tmp_path / "new")
+    (folder / "labels.csv").write_text("file,label\n00.jpg,red\n")
+    names = ("p.csv", "p.csv", "p.json", "p.json", "labels.csv")
+    statuses = [commands.main(["predict", str(own_model), str(folder), f"--out={folder / n}"]) for n in names]
+    assert statuses == [0, 0, 0, 0, 2] and "one of the inputs" in capsys.readouterr().err
+    assert (folder / "labels.csv").read_text() == "file,label\n00.jpg,red\n"

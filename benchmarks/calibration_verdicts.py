@@ -13,10 +13,9 @@ from collections import defaultdict
 import numpy as np
 from tqdm import trange
 
-from mitjax.calibration.intervals import judge
+from mitjax.calibration.intervals import judge, resample
 from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import from_logits
-from mitjax.calibration.resampling import resample
 
 METRICS = compared_metrics()
 CLASSES, SEEDS, SHARED_NOISE = 10, 3, 0.8

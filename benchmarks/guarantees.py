@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mitjax.calibration.policy import Request, fit_policy
+from mitjax.calibration.policy import PolicyOptions, fit_policy
 from mitjax.calibration.predictions import from_logits
 
 
@@ -21,7 +21,9 @@ def measure(path: Path, args: argparse.Namespace) -> str:
     population, trials = from_logits(logits, labels), []
     for _ in range(args.trials):
         val = population.take(random.integers(len(labels), size=args.rows))
-        policy = fit_policy(val, Request(args.calibrator, args.coverage, args.per_class, args.max_error))
+        policy = fit_policy(
+            val, PolicyOptions(args.calibrator, args.coverage, args.per_class, args.max_error)
+        )
         probabilities = np.exp(policy.log_probabilities(logits.astype(np.float64)))
         sets, accepted = policy.set_rule.sets(probabilities), policy.accept_rule.accepts(probabilities.max(1))
         is_covered, wrong = sets[np.arange(len(labels)), labels], probabilities.argmax(axis=1) != labels

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from mitjax import console
 from mitjax.data import listing
+from mitjax.data.image_list import ImageList, range_warnings
 from mitjax.errors import UserError
-from mitjax.images import levels, pixels
 from mitjax.predictions.fitted_calibrator import Decisions
 
 if TYPE_CHECKING:  # It loads JAX, and a mistake in the files is answered before that.
@@ -21,7 +21,8 @@ class NewImages:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._files = [file for name in names for file in _images_at(name)]
-        self._ranges = [header.level_range for header in pixels.measure(self._files)]
+        self._images = ImageList.of_files(self._files)
+        self._ranges = self._images.level_ranges()
 
     def decisions(self, run: "Run") -> Iterator[tuple[Sequence[Path], Decisions]]:
         """A batch at a time, with its files."""
@@ -29,12 +30,14 @@ class NewImages:
         with console.progress_bar(total=len(files), unit=" images", leave=False, delay=2) as bar:
             for start in range(0, len(files), _BATCH_SIZE):
                 part = slice(start, start + _BATCH_SIZE)
-                logits = run.logits(pixels.read(files, part, run.image_size, decoding=run.decoding))
+                logits = run.logits(
+                    self._images.pixels(range(len(files))[part], run.image_size, run.decoding)
+                )
                 yield files[part], run.calibrator.decide(logits)
                 bar.update(len(logits))
 
     def warnings(self, run: "Run") -> list[str]:
-        return [*run.warnings, *levels.range_warnings(self._ranges, self._files, run.decoding)]
+        return [*run.warnings, *range_warnings(self._ranges, self._files, run.decoding)]
 
 
 def _images_at(name: str) -> list[Path]:

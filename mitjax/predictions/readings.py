@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mitjax.calibration.unknown import separation
+from mitjax.calibration.metrics import separation
 from mitjax.errors import UserError, unknown
 from mitjax.predictions import columns, kinds, names
 from mitjax.predictions.columns import Group

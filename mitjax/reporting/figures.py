@@ -13,7 +13,6 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from mitjax.calibration.metrics import AFTER, BEFORE, mistakes_by_rank
 from mitjax.calibration.predictions import Rows
 from mitjax.reporting.findings import Summary
-from mitjax.reporting.sweep_figures import draw  # noqa: F401  (temporary)
 
 _BLUE, _ORANGE = "#1f5fa8", "#d55e00"
 _STYLES: dict[str, dict[str, Any]] = {

@@ -12,7 +12,7 @@ from pytest import approx
 from scipy.special import softmax
 
 from mitjax.errors import UserError
-from mitjax.evaluation.calibrating import calibration_report
+from mitjax.evaluation.calibrated_model import calibration_report
 from mitjax.predictions.reader import load
 from tests.calibration.helpers import plain_ece, plain_nll, simulate, splits
 

@@ -67,7 +67,7 @@ class Classes:
         return found if len(set(found)) == len(wanted) else None
 
 
-class Name(NamedTuple):
+class ParsedName(NamedTuple):
     """`y_prob_cat` has the stem `yprob` and the rest `cat`; `V3` has `v` and `3`; `cat` has only a rest."""
 
     stem: str
@@ -89,24 +89,24 @@ class Name(NamedTuple):
 
 
 @functools.lru_cache(2**16)
-def parse(name: str, classes: Classes | None = None) -> Name:
+def parse(name: str, classes: Classes | None = None) -> ParsedName:
     classes, bare = classes or Classes([]), name.strip(" .%")
     if is_integer(number := canonical(name.replace("_", "!"))) and name[-1].isdecimal():
-        return Name("", number)
+        return ParsedName("", number)
     if name in classes:
-        return Name("", name)
+        return ParsedName("", name)
     # A class that is known comes first, for in `prob_y` or `prob_class_1` it looks like a part of the stem.
     halves, exact = _halves(bare), name.partition("_")[::2]
     known = [(stem, rest) for stem, rest in (exact, *halves) if rest and rest in classes]
     swapped = [(stem, rest) for rest, stem in halves]  # as in `cat_prob`
     for stem, rest in [*known, (bare, ""), *reversed(halves), *swapped]:
         if (kind := _kind_of(key(stem))) is not None:
-            return Name(key(stem), rest, kind)
+            return ParsedName(key(stem), rest, kind)
     for stem, rest in known:  # as in Kaggle's `Status_C`
         if not is_integer(rest):
-            return Name(key(stem), rest)
+            return ParsedName(key(stem), rest)
     numbered = re.fullmatch(r"(\D+?)(\d{1,4})\W*", name)
-    return Name(key(numbered[1]), str(int(numbered[2]))) if numbered else Name("", name)
+    return ParsedName(key(numbered[1]), str(int(numbered[2]))) if numbered else ParsedName("", name)
 
 
 def _halves(name: str) -> list[tuple[str, str]]:
@@ -118,7 +118,7 @@ def _halves(name: str) -> list[tuple[str, str]]:
 
 
 def _kind_of(stem: str) -> str | None:
-    """As `Name.kind`, for a stem that is made of the words for scores and nothing else."""
+    """As `ParsedName.kind`, for a stem that is made of the words for scores and nothing else."""
     found = _SCORE_WORDS.findall(stem[:80])
     kinds = {_KINDS[word] for word in found if word in _KINDS} if "".join(found) == stem else set()
     return next((kind for kind in (LOGITS, PROBABILITIES, "") if kind in kinds), None)

@@ -92,7 +92,7 @@ class Question:
         """The columns that are neither an index nor the label."""
         return [column for column in columns.unindexed(self.sheet) if column is not self.label]
 
-    def name(self, column: Column) -> names.Name:
+    def name(self, column: Column) -> names.ParsedName:
         if self.sheet.is_table and self.sheet.has_names:
             return names.parse(column.name, self.classes)
         return names.parse(names.key(column.name, "_") if self.sheet.has_names else "")

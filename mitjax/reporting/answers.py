@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mitjax.predictions.fitted_calibrator import Decisions
-from mitjax.reporting.blocks import Block, Records, Table
+from mitjax.reporting.blocks import Block, PlainRows, Table
 
 Answer = dict[str, Any]
 
@@ -40,7 +40,7 @@ def of_images(
 def compose(answers: Sequence[Answer]) -> Iterator[Block]:
     head = [key for key in _COLUMNS if key in answers[0]]
     yield Table([head, *([_COLUMNS[key](each[key]) for key in head] for each in answers)], is_text=True)
-    yield Records(map(_record, answers))
+    yield PlainRows(map(_record, answers))
 
 
 def are_in(path: Path) -> bool:

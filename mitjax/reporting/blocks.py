@@ -33,14 +33,14 @@ class Table(NamedTuple):
     is_text: bool = False
 
 
-class Records(NamedTuple):
+class PlainRows(NamedTuple):
     """Plain values for a program to read. CSV shows only these, and no other format goes through them."""
 
     rows: Iterable[Mapping[str, object]]
     first_columns: Sequence[str] = ()
 
 
-class Picture(NamedTuple):
+class Illustration(NamedTuple):
     """Only HTML asks for the PNG, so no other format waits for Matplotlib."""
 
     description: str
@@ -50,10 +50,10 @@ class Picture(NamedTuple):
 class Gallery(NamedTuple):
     """Each picture is shown above its description."""
 
-    pictures: list[Picture]
+    pictures: list[Illustration]
 
 
-Block = Heading | Paragraph | Items | Table | Records | Picture | Gallery
+Block = Heading | Paragraph | Items | Table | PlainRows | Illustration | Gallery
 
 
 def paragraphs(*texts: str) -> list[Paragraph]:

@@ -5,21 +5,21 @@ from typing import Any
 
 from mitjax.calibration.metrics import AFTER, Metric, compared_metrics
 from mitjax.reporting import findings
-from mitjax.reporting.blocks import Block, Heading, Items, Paragraph, Picture, Table
+from mitjax.reporting.blocks import Block, Heading, Illustration, Items, Paragraph, Table
 from mitjax.reporting.findings import Summary, show
 from mitjax.text import number, percent
 
-Result = Mapping[str, Any]
+EvaluationResult = Mapping[str, Any]
 
 
-def compose(result: Result) -> Iterator[Block]:
+def compose(result: EvaluationResult) -> Iterator[Block]:
     yield Heading(1, f"Evaluation of {', '.join(result['runs'])}")
     if result["warnings"]:
         yield from (Heading(2, "Warnings"), Items(result["warnings"]))
     yield from tables(result)
 
 
-def tables(result: Result) -> Iterator[Block]:
+def tables(result: EvaluationResult) -> Iterator[Block]:
     sets = uncorrupted_sets(result)
     yield Paragraph(_about_the_model(result))
     yield _figures("Set", sets, with_sizes=True)
@@ -31,13 +31,13 @@ def tables(result: Result) -> Iterator[Block]:
         yield from _corruptions(result)
 
 
-def uncorrupted_sets(result: Result) -> dict[str, Summary]:
+def uncorrupted_sets(result: EvaluationResult) -> dict[str, Summary]:
     by_kind = result["corruptions"]["sets"] if result["corruptions"] else {}
     corrupted = {name for names in by_kind.values() for name in names}
     return {name: summary for name, summary in result["sets"].items() if name not in corrupted}
 
 
-def _about_the_model(result: Result) -> str:
+def _about_the_model(result: EvaluationResult) -> str:
     count, first = len(result["runs"]), next(iter(result["sets"].values()))
     model = f"The mean probabilities of {count} runs" if count > 1 else "One run"
     if partners := result["mixup_inference"]:
@@ -124,7 +124,7 @@ def _unknown(unknown: Mapping[str, Summary], known: str) -> Iterator[Block]:
     )
 
 
-def _corruptions(result: Result) -> Iterator[Block]:
+def _corruptions(result: EvaluationResult) -> Iterator[Block]:
     about, sets = result["corruptions"], result["sets"]
     clean = sets[about["set"]]
     by_kind = {kind: [sets[name] for name in names] for kind, names in about["sets"].items()}
@@ -143,7 +143,7 @@ def _corruptions(result: Result) -> Iterator[Block]:
 
         return render(by_corruption(clean, by_kind, about["by_severity"], stage), "png")
 
-    yield Picture("Accuracy and ECE against severity", plot)
+    yield Illustration("Accuracy and ECE against severity", plot)
     scaled = "Calibrated " * (stage == AFTER)
     yield _by_severity(
         "Accuracy", {kind: [percent(s[stage + "accuracy"]) for s in each] for kind, each in by_kind.items()}

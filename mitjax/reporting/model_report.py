@@ -13,7 +13,7 @@ from mitjax.calibration.predictions import Rows
 from mitjax.errors import UserError
 from mitjax.evaluation.calibrated_model import CalibratedModel
 from mitjax.reporting import figures, findings
-from mitjax.reporting.blocks import Block, Gallery, Heading, Items, Paragraph, Picture, Table
+from mitjax.reporting.blocks import Block, Gallery, Heading, Illustration, Items, Paragraph, Table
 from mitjax.text import percent
 
 _MOST_CLASSES_IN_A_GRID = 20
@@ -162,10 +162,10 @@ def _mistakes(result: CalibratedModel, rows: Rows) -> Iterator[Block]:
     yield Gallery(list(map(_photo, captions, pixels)))
 
 
-def _picture(description: str, figure: Figure) -> Picture:
-    return Picture(description, lambda: plots.render(figure, "png"))
+def _picture(description: str, figure: Figure) -> Illustration:
+    return Illustration(description, lambda: plots.render(figure, "png"))
 
 
-def _photo(caption: str, pixels: np.ndarray) -> Picture:
+def _photo(caption: str, pixels: np.ndarray) -> Illustration:
     Image.fromarray(pixels).save(file := io.BytesIO(), "png")
-    return Picture(caption, file.getvalue)
+    return Illustration(caption, file.getvalue)

@@ -8,7 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from mitjax.reporting.blocks import Block, Gallery, Heading, Items, Paragraph, Picture, Records, Table
+from mitjax.reporting.blocks import Block, Gallery, Heading, Illustration, Items, Paragraph, PlainRows, Table
 from mitjax.text import one_line, printable, write_csv
 
 _LATEX = {
@@ -163,7 +163,7 @@ def html(blocks: Iterable[Block]) -> str:
         parts = itertools.zip_longest(cells, tints, fillvalue="")
         return f"<tr>{''.join(element(tag, cell, tint) for cell, tint in parts)}</tr>"
 
-    def image(picture: Picture) -> str:
+    def image(picture: Illustration) -> str:
         source = f"data:image/png;base64,{base64.b64encode(picture.png()).decode()}"
         return f'<img alt="{entities.escape(one_line(picture.description))}" src="{source}">'
 
@@ -180,7 +180,7 @@ def html(blocks: Iterable[Block]) -> str:
                 lines += ["<div><table>", row("th", head)]
                 lines += [row("td", *each) for each in zip(body, shades or [[]] * len(body), strict=True)]
                 lines.append("</table></div>")
-            case Picture():
+            case Illustration():
                 lines.append(image(block))
             case Gallery(pictures):
                 cards = (
@@ -197,7 +197,7 @@ def csv(blocks: Iterable[Block]) -> str:
     def cell(value: object) -> object:
         return one_line(value) if isinstance(value, str) else value
 
-    found = [block for block in blocks if isinstance(block, Records)]
+    found = [block for block in blocks if isinstance(block, PlainRows)]
     rows = [row for block in found for row in block.rows]
     head = dict.fromkeys(itertools.chain(*(block.first_columns for block in found), *rows))
     write_csv(text := io.StringIO(), head, ([cell(row.get(key)) for key in head] for row in rows))

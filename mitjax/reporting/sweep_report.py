@@ -6,7 +6,7 @@ from typing import Any
 
 from mitjax.calibration.metrics import Metric, Unit, compared_metrics
 from mitjax.reporting import paper
-from mitjax.reporting.blocks import Block, Heading, Items, Paragraph, Picture, Records, Table
+from mitjax.reporting.blocks import Block, Heading, Illustration, Items, Paragraph, PlainRows, Table
 from mitjax.reporting.runs import Note, evaluated_metrics, tabulated_metrics
 from mitjax.reporting.sections import Panel, Section, Seeds, show_setting
 
@@ -34,13 +34,13 @@ def compose(sections: Sequence[Section], notes: Sequence[Note], baseline: str) -
             yield from (Heading(3, f"Noise and cost, {backbone}"), _cost_table(section, backbone, baseline))
             yield Heading(3, f"Verdicts against {baseline}, {backbone}")
             yield from _verdicts(section, backbone, baseline)
-            yield Picture(_PLOTS, functools.partial(draw, [Panel(section, backbone)], "png"))
+            yield Illustration(_PLOTS, functools.partial(draw, [Panel(section, backbone)], "png"))
             for name, methods in section.evaluations(backbone).items():
                 yield from (Heading(3, f"Evaluated on {name}, {backbone}"), _evaluation_table(methods))
     if notes:
         yield Heading(2, "Runs that are unfinished or not fully counted")
         yield Items([f"{note.run}: {note.status}. {note.text}" for note in notes])
-    yield Records(map(_rounded, _records(sections, notes, baseline)), _NAMES)
+    yield PlainRows(map(_rounded, _records(sections, notes, baseline)), _NAMES)
 
 
 def draw(panels: Sequence[Panel], image_format: str) -> bytes:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mitjax.reporting import renderers
-from mitjax.reporting.blocks import Heading, Items, Picture, Records, Table
+from mitjax.reporting.blocks import Heading, Illustration, Items, PlainRows, Table
 from mitjax.text import write_csv
 
 
@@ -32,13 +32,13 @@ def test_only_formulas_are_changed():
 
 
 def test_csv_shows_the_records_of_all_blocks_as_one_table():
-    blocks = [Heading(1, "Title"), Records([{"b": 1, "a": "x"}], ["a"]), Records([{"c": 2.5}])]
+    blocks = [Heading(1, "Title"), PlainRows([{"b": 1, "a": "x"}], ["a"]), PlainRows([{"c": 2.5}])]
     assert renderers.csv(blocks) == "a,b,c\nx,1,\n,,2.5\n"
 
 
 @pytest.mark.parametrize("render", [renderers.terminal, renderers.markdown, renderers.latex, renderers.csv])
 def test_only_html_draws(render):
-    assert "plot" not in render([Picture("plot", lambda: pytest.fail("It was drawn."))])
+    assert "plot" not in render([Illustration("plot", lambda: pytest.fail("It was drawn."))])
 
 
 def test_a_terminal_aligns_words_left_and_figures_right_and_keeps_paths_whole():

@@ -8,12 +8,13 @@ import math
 import resource
 import struct
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from array_record.python.array_record_module import ArrayRecordWriter
 from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.proto import tf_example_pb2
 
@@ -43,6 +44,16 @@ class _Unread:
         return np.atleast_3d(self.read())
 
 
+class _PlainWriter(tfds.core.ExampleWriter):
+    """TFDS's own compresses each record, which gains nothing on a JPEG and takes several times as long."""
+
+    def write(self, path: Any, examples: Iterable[tuple[int, bytes]]) -> None:
+        options = "group_size:1,uncompressed,max_parallelism:1"
+        with contextlib.closing(ArrayRecordWriter(str(path), options)) as writer:
+            for _, example in examples:
+                writer.write(example)
+
+
 class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Writes images as they came, shard by shard, which keeps the source's order and a flat memory.
 
@@ -57,14 +68,16 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
 
     def _info(self) -> tfds.core.DatasetInfo:
         is_array = isinstance(self._contents.splits["train"].original(0), np.ndarray)
-        pixels = tfds.features.Tensor(shape=(None, None, None), dtype=np.uint8, encoding="bytes")
         features = {
-            "image": pixels if is_array else tfds.features.Image(),
+            "image": _pixels_feature() if is_array else tfds.features.Image(),
             "label": tfds.features.ClassLabel(num_classes=len(self._contents.class_names)),
         }
         return tfds.core.DatasetInfo(
             builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
         )
+
+    def _example_writer(self) -> _PlainWriter:
+        return _PlainWriter(self.info.file_format)
 
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Iterator[Any]]]]:
         def shards(examples: Examples) -> list[Callable[[], Iterator[Any]]]:
@@ -98,6 +111,8 @@ class Records:
 
     def __init__(self, builder: Any, name: str, memo_folder: Path | None = None) -> None:
         self.name, self._features, self._split = name, builder.info.features, builder.info.splits[name]
+        # As `write` stores arrays. Those need no parser of TFDS's.
+        self._has_bare_pixels = self._features["image"].to_json() == _pixels_feature().to_json()
         self._read: Callable[[int], bytes]
         if builder.info.file_format in tfds.core.FileFormat.with_random_access():
             _allow_open_files(sum(each.num_shards for each in builder.info.splits.values()))
@@ -118,11 +133,12 @@ class Records:
         """The content of an image file, unless the data set stores plain pixels."""
         if isinstance(self._features["image"], tfds.features.Image):
             return self._fields(row)["image"].bytes_list.value[0]
+        if self._has_bare_pixels:
+            fields = self._fields(row)
+            pixels = np.frombuffer(fields["image/value"].bytes_list.value[0], np.uint8)
+            return _checked(pixels.reshape(fields["image/shape"].int64_list.value))
         decoders = {key: tfds.decode.SkipDecoding() for key in self._features if key != "image"}
-        image = self._features.deserialize_example_np(self._read(row), decoders=decoders)["image"]
-        if image.dtype != np.uint8 or not is_image_shape(image.shape):
-            raise ValueError(f"it is {image.dtype} of the shape {image.shape}, not uint8 pixels")
-        return image
+        return _checked(self._features.deserialize_example_np(self._read(row), decoders=decoders)["image"])
 
     def _fields(self, row: int) -> Any:
         # TFDS's own parser holds Python's lock for far longer, and so would hold up the other threads.
@@ -148,6 +164,16 @@ def without_gcs() -> Iterator[tfds.download.DownloadConfig]:
         yield tfds.download.DownloadConfig(try_download_gcs=False)
     finally:
         gcs_utils._is_gcs_disabled = before
+
+
+def _pixels_feature() -> Any:
+    return tfds.features.Tensor(shape=(None, None, None), dtype=np.uint8, encoding="bytes")
+
+
+def _checked(image: np.ndarray) -> np.ndarray:
+    if image.dtype != np.uint8 or not is_image_shape(image.shape):
+        raise ValueError(f"it is {image.dtype} of the shape {image.shape}, not uint8 pixels")
+    return image
 
 
 def _allow_open_files(count: int) -> None:

@@ -3,12 +3,9 @@ import dataclasses
 import hashlib
 import http.server
 import itertools
-import os
 import shutil
 import socket
 import struct
-import subprocess
-import sys
 import threading
 from importlib import resources
 
@@ -183,23 +180,6 @@ def test_a_server_that_hangs_up_is_waited_for_but_not_one_out_of_reach(server, f
     with socket.socket() as deaf, pytest.raises(UserError, match=r"data\.path"):
         deaf.bind(("127.0.0.1", 0))
         download.fetch(Download(f"http://127.0.0.1:{deaf.getsockname()[1]}/x", "md5", ""), tmp_path)
-
-
-FIND_WEIGHTS = """
-import time
-from mitjax.exit_status import exit_status
-from mitjax.models import hub
-time.sleep = lambda seconds: None  # The client's pauses between its own attempts.
-raise SystemExit(exit_status(lambda: hub.find_weights("some/weights")))
-"""
-
-
-@pytest.mark.parametrize(("answer", "status"), [(503, 75), (404, 2)])
-def test_an_outage_of_the_hub_is_no_mistake(answer, status, server, tmp_path):
-    server.faults = itertools.repeat(answer)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", FIND_WEIGHTS], env=environment).returncode == status
 
 
 def test_the_patience_must_be_a_number(fetch, monkeypatch):

@@ -22,7 +22,7 @@ import mitjax
 from mitjax.data.batches import Batches
 from mitjax.data.loading import load_dataset
 from mitjax.data.splits import Split
-from mitjax.data.streaming import THREADS
+from mitjax.data.stream import THREADS
 from mitjax.methods.pairing import random_partners
 
 SIZE, BATCH_SIZE, CLASSES, DISTINCT_PHOTOS, TIMED_IMAGES, REPEATS = 224, 64, 10, 500, 2048, 5

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mitjax.data.splits import Split
-from mitjax.data.streaming import Selection, Stream
+from mitjax.data.stream import Selection, Stream
 from mitjax.images import cropping
 from mitjax.methods.interface import Pair, Pairing
 

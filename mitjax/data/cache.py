@@ -31,17 +31,17 @@ def prepare(
     root = cache_root(cache_dir) / source.name
     with _locked(root):
         origin = _origin(source, path, root)
-        while True:
-            with _explained(source, origin):
+        with _explained(source, origin):
+            while True:
                 stored, is_new = _store_of(source, origin, root, decoding)
-            try:
-                return stored.open(view)
-            except UnreadableImages:
-                # In a new store the images are at fault. In an old one, its records may be.
-                if is_new:
-                    shutil.rmtree(stored.folder)
-                    raise
-                memo.discard(stored.folder)
+                try:
+                    return stored.open(view)
+                except UnreadableImages:
+                    # In a new store the images are at fault. In an old one, its records may be.
+                    if is_new:
+                        shutil.rmtree(stored.folder)
+                        raise
+                    memo.discard(stored.folder)
 
 
 def _store_of(source: Source, origin: Path, root: Path, decoding: Decoding) -> tuple[Store, bool]:

@@ -38,6 +38,12 @@ def read(file: Path, name: str) -> Any:
     )
 
 
+def is_intact(file: Path) -> bool:
+    """Checks all of it, without holding any of it in memory."""
+    with zipfile.ZipFile(file) as archive:
+        return archive.testzip() is None
+
+
 def remembered(folder: Path, key: bytes, compute: Callable[[], Any]) -> Any:
     """The result of a pass over a store. `key` is all that it depends on, besides the data in `folder`."""
     file = folder / f"memo-{hashlib.sha256(key).hexdigest()[:24]}.zip"

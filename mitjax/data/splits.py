@@ -9,7 +9,7 @@ import numpy as np
 
 from mitjax import console
 from mitjax.data import mapped
-from mitjax.data.streaming import Stream
+from mitjax.data.stream import Stream
 from mitjax.errors import Caveat, UserError
 from mitjax.images.decoding import NEWEST, Decoding
 

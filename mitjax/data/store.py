@@ -21,7 +21,7 @@ from mitjax.data import memo, pixel_memo
 from mitjax.data.image_list import ImageList, range_warnings
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.splits import Collection
-from mitjax.data.streaming import Stream
+from mitjax.data.stream import Stream
 from mitjax.errors import UserError
 from mitjax.images import cropping, levels, pictures
 from mitjax.images.decoding import FULL_WHITE, Decoding
@@ -68,7 +68,7 @@ class Store:
     warnings: list[str]
 
     def file_names(self, split: str) -> list[str]:
-        """Each image's file, from the data's root. Empty unless each has one: then its row is its id."""
+        """Each image's file, from the data's root. Empty if they have none, and go by their rows."""
         return memo.read(self.folder / _INDEX, f"{split} files")
 
     def open(self, view: View) -> Collection:
@@ -132,10 +132,8 @@ class Store:
         stored = ImageList.joined(list(map(self._listed, self.index)))
         images = ImageList(stored.names, lambda row: self.source.own_decoder(stored.original(row)))
         starts = dict(zip(self.index, np.cumsum([0, *map(len, self.index.values())]), strict=False))
-        what, needed = (
-            f"The pixels of {len(images):,} images at the size {size}",
-            len(images) * size * size * 3,
-        )
+        what = f"The pixels of {len(images):,} images at the size {size}"
+        needed = len(images) * size * size * 3
         _check_space(what, needed, folder, f", or lower data.image_size.\n{_STREAMING_HINT}")
         if needed > _MANY_PIXEL_BYTES:
             console.note(f"{what} take {needed / 1e6:,.0f} MB of disk. {_STREAMING_HINT}")
@@ -166,9 +164,7 @@ def load(folder: Path, source: Source, origin: Path) -> Store | None:
     with contextlib.suppress(Exception):  # Damage to the index is reported with many types.
         manifest = memo.read(folder / _INDEX, "manifest")
         index = {split: memo.read(folder / _INDEX, split) for split in manifest["splits"]}
-        for split in index:
-            memo.read(folder / _INDEX, f"{split} files")  # They are checked now, and kept out of memory.
-        if manifest["records_state"] == _records_state(folder):
+        if memo.is_intact(folder / _INDEX) and manifest["records_state"] == _records_state(folder):
             records = origin if source.has_records else folder / manifest["records"]
             decoding = Decoding.from_json(manifest["decoding"])
             return Store(
@@ -192,12 +188,7 @@ def find_or_write(
     ends = np.cumsum([len(examples.labels) for examples in contents.splits.values()])
     index = dict(zip(contents.splits, np.split(table, ends[:-1]), strict=True))
 
-    key = [
-        _fingerprint(contents.class_names, index),
-        images.names,
-        source.has_records,
-        decoding.version,
-    ]
+    key = _fingerprint(contents.class_names, index), images.names, source.has_records, decoding.version
     folder = root / f"v{FORMAT_VERSION}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}"
     if known := load(folder, source, origin):
         return known, False
@@ -251,9 +242,8 @@ def _write_records(contents: Contents, folder: Path, source: Source, num_bytes: 
     count = sum(len(examples.labels) for examples in contents.splits.values())
     _check_space(f"The records of {count:,} images", num_bytes, folder, ".")
     with _progress("Preparing", source, count) as bar:
-        return (
-            records.write(source.name, contents, folder / _RECORDS, bar.update).relative_to(folder).as_posix()
-        )
+        written = records.write(source.name, contents, folder / _RECORDS, bar.update)
+    return written.relative_to(folder).as_posix()
 
 
 def _records_state(folder: Path) -> dict[str, int]:
@@ -268,9 +258,8 @@ def _fingerprint(class_names: Sequence[str], index: Mapping[str, np.ndarray]) ->
     """Of the images as they came, so it holds at every size."""
     digest = hashlib.sha256(json.dumps(list(class_names)).encode())
     for split, rows in sorted(index.items()):
-        digest.update(
-            f"{split} {len(rows)} encoded".encode() + rows["digest"].tobytes() + rows["label"].tobytes()
-        )
+        digest.update(f"{split} {len(rows)} encoded".encode())
+        digest.update(rows["digest"].tobytes() + rows["label"].tobytes())
     return digest.hexdigest()[:32]
 
 

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, PngImagePlugin
 
 import mitjax
-from mitjax.data import records, store, streaming
+from mitjax.data import records, store
+from mitjax.data import stream as streaming
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
 from mitjax.data.loading import load_dataset
@@ -133,7 +134,7 @@ def test_a_large_jpeg_is_cut_where_its_full_decoding_would_be(orientation):
 def test_a_batch_depends_on_the_seed_and_the_step_alone(kind, train, monkeypatch):
     pair = pairing.classmates(train.labels) if kind == "classmates" else getattr(pairing, kind)
     whole = list(Batches(train, pair, 8, seed=0).read_from(0, 8, everything))
-    monkeypatch.setattr(streaming, "THREADS", 5)
+    monkeypatch.setattr("mitjax.data.stream.THREADS", 5)
     batches = Batches(train, pair, 8, seed=0)
     np.testing.assert_equal(list(batches.read_from(5, 8, everything)), whole[5:])
     assert not list(batches.read_from(8, 8, everything))

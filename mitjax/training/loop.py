@@ -15,12 +15,13 @@ import jax
 import numpy as np
 
 from mitjax import console
+from mitjax.calibration.bins import NUM_BINS
 from mitjax.calibration.metrics import METRICS
 from mitjax.calibration.predictions import Rows, from_logits
-from mitjax.calibration.summary import NUM_BINS
 from mitjax.errors import Interrupted, RunError, is_disk_full
 from mitjax.training import hosts
-from mitjax.training.calls import Leaves, Report, Votes
+from mitjax.training.bundles import Bundles
+from mitjax.training.calls import Report, Votes
 from mitjax.training.checkpoint_format import Progress
 from mitjax.training.checkpoints import Checkpoints
 from mitjax.training.evaluation import Batch, Images, Predictor, batches_of, evaluate, logits_of_batches
@@ -70,7 +71,7 @@ class _Writer:
 class Loop:
     """Trains from the newest checkpoint to the end. Every host takes the same path through it."""
 
-    _leaves: Leaves
+    _bundles: Bundles
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class Loop:
             self._log()
             self._finish_writing()  # A folder that cannot be written is found before the first step.
             for count, (steps, inputs) in enumerate(calls):
-                self._leaves, report = self._trainer.advance(self._leaves, steps, inputs, self._votes(stop))
+                self._bundles, report = self._trainer.advance(self._bundles, steps, inputs, self._votes(stop))
                 self._in_flight.append((steps, jax.copy_to_host_async(report)))
                 self._after_call(steps.stop, stop)
                 if count == 0:
@@ -132,7 +133,7 @@ class Loop:
         self.progress = Progress(**fields)
         # A save is begun by all hosts. Only the leader learns that it has ended.
         self._begun_save = self._saved_step = self.progress.step if was_found else None
-        self._leaves = self._devices.replicate(hosts.from_leader(jax.tree.leaves(state)))
+        self._bundles = self._devices.replicate(hosts.from_leader(self._trainer.bundles_of(state)))
         if was_found:
             console.status(f"Resuming from step {self.progress.step:,} of {self._trainer.total_steps:,}.")
 
@@ -202,7 +203,7 @@ class Loop:
         return from_logits(self._finite(logits), val.labels).rows(NUM_BINS)
 
     def _predictor(self) -> Predictor:
-        return self._trainer.predictor(self._trainer.state_of(self._leaves))
+        return self._trainer.predictor(self._bundles)
 
     def _finite(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
@@ -218,7 +219,7 @@ class Loop:
         if self._begun_save == self.progress.step:
             return
         self._finish_writing()
-        state = self._trainer.state_of(self._devices.fetch(self._leaves))
+        state = self._trainer.state_of(self._devices.fetch(self._bundles))
         # The last update can be the one that diverged, before any loss shows it.
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.weights)):
             raise self._diverged("The weights are not finite")

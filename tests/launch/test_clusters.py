@@ -19,6 +19,15 @@ from mitjax.training import clusters
 with clusters.joined(clusters.Connection(connect_timeout=50)):
     print(jax.config.values["jax_cuda_visible_devices"])
 """
+DOOMED_PAIR = """
+import os, sys
+from mitjax.training import clusters, hosts
+
+with clusters.joined(clusters.Connection("auto", sys.argv[1], 2, int(sys.argv[2]))):
+    if not hosts.is_leader():
+        os._exit(9)
+    hosts.gather(None)
+"""
 
 
 @pytest.mark.parametrize(
@@ -94,6 +103,14 @@ def test_only_an_explicit_cpu_leaves_given_gpus_unused(given, platforms, found, 
                 clusters.require_given_gpus()
     finally:
         jax.config.update("jax_platforms", before)
+
+
+def test_a_host_that_loses_another_reports_an_outage(world):
+    address = f"127.0.0.1:{runs.free_port()}"
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    hosts = [world.start(sys.executable, "-c", DOOMED_PAIR, address, host, **settings) for host in "01"]
+    survivor = finish(hosts[0])
+    assert survivor.returncode == 75, survivor.stderr
 
 
 def nccl(result, warning=""):

@@ -105,7 +105,7 @@ def test_kill_9_of_one_host(host, in_a_save, two_undisturbed_hosts, tmp_path):
             runs.wait_for_a_save(tmp_path, processes)
         processes[host].kill()
         survivor = runs.finish(processes)[1 - host]
-    assert survivor.returncode not in (0, 1, 2), survivor.stderr
+    assert survivor.returncode not in (0, 1, 2, 80), survivor.stderr
     succeed(*commands)
     runs.assert_identical(tmp_path, two_undisturbed_hosts)
 

@@ -1,1 +1,0 @@
-from mitjax.training.checkpoint_format import Progress as Progress

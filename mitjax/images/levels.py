@@ -92,8 +92,3 @@ def _colour_and_alpha(picture: Image.Image) -> tuple[np.ndarray, np.ndarray | No
         levels = (imagecodecs.png_decode if picture.format == "PNG" else imagecodecs.tiff_decode)(content)
     colour = levels[..., 0] if levels.shape[2] == 2 else levels[..., :3]
     return colour, levels[..., -1] if picture.mode == "RGBA" else None
-
-
-def range_warnings(*arguments: object) -> list[str]:
-    """Moved to `mitjax.data.image_list`."""
-    return __import__("importlib").import_module("mitjax.data.image_list").range_warnings(*arguments)

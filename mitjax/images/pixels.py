@@ -77,26 +77,3 @@ def _rgb(picture: Image.Image) -> Image.Image:
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB")  # Which would copy it.
-
-
-# Moved to `mitjax.data.image_list`. These go once their callers have switched.
-is_image_shape = pictures.is_image_shape
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    import importlib
-    import types
-
-    moved = (
-        importlib.import_module("mitjax.data.image_list") if name.startswith(("read", "measure")) else None
-    )
-    if moved is None:
-        raise AttributeError(name)
-    of = moved.ImageList.of_files
-    return {
-        "read_any": moved.read_any,
-        "measure": lambda files: [types.SimpleNamespace(level_range=x) for x in of(files).level_ranges()],
-        "read": lambda files, rows, size, root=None, decoding=NEWEST: list(
-            of(files).pixels(range(len(files))[rows], size, decoding)
-        ),
-    }[name]

@@ -18,7 +18,6 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 import mitjax
 from mitjax.data import records, store
-from mitjax.data import stream as streaming
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
 from mitjax.data.loading import load_dataset

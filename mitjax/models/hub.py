@@ -171,8 +171,3 @@ def files_of(source: str) -> Files:
 def is_file_name(name: object) -> bool:
     """A downloaded description may only point to files beside it."""
     return isinstance(name, str) and name not in ("", "..") and Path(name).name == name
-
-
-def find_weights(source: str) -> Path:
-    """Replaced by `files_of`."""
-    return files_of(source).weights(None)[0]

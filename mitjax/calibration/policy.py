@@ -154,6 +154,3 @@ def _no_threshold(max_error: float, n_val: int, needed: int | None) -> str:
         f"so every row is deferred. With no mistake at all it would take {least:,} accepted rows, from the "
         f"half of the validation rows that sets the threshold: at least {2 * least:,} in all. {remedy}"
     )
-
-
-Request = PolicyOptions

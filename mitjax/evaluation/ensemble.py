@@ -78,7 +78,7 @@ class Ensemble:
 
     def _images(self, name: str, member: Run) -> Images:
         if name in self._corrupted:
-            from mitjax.data.corruptions import Corrupted
+            from mitjax.evaluation.corruptions import Corrupted
 
             return Corrupted(self._images(self._task.labelled[0], member), *self._corrupted[name])
         if name not in self._sets:

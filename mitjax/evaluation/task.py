@@ -59,7 +59,7 @@ class EvaluationTask:
         """The name of each corrupted copy of the first labelled set, with its corruption and severity."""
         if not self.corruptions:
             return {}
-        from mitjax.data.corruptions import CORRUPTIONS, SEVERITIES  # SciPy is slow to import.
+        from mitjax.evaluation.corruptions import CORRUPTIONS, SEVERITIES  # SciPy is slow to import.
 
         first = self.labelled[0]
         return {f"{first}-{kind}-{level}": (kind, level) for kind in CORRUPTIONS for level in SEVERITIES}

@@ -19,6 +19,7 @@ from tests.calibration.helpers import splits
 from tests.custom.samples import run_command
 from tests.exporting.samples import unpack_release
 from tests.training.runs import snapshot
+from tests.training.test_bucket import bucket  # noqa: F401  (a fixture)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -200,6 +201,15 @@ def test_a_kept_copy_is_renewed_but_never_made_in_a_run(capsys):
     assert "belongs to a run" in refusal(capsys, "calibrate model.npz --save kept/done/digest.json")
     assert "would be lost" in refusal(capsys, "report runs/done --keep stopped")
     assert "belongs to a run" in refusal(capsys, "report runs --keep stopped/checkpoints")
+
+
+def test_a_copy_in_a_bucket_follows_the_same_rule(capsys, request):
+    objects = request.getfixturevalue("bucket").objects
+    for _ in range(2):
+        succeeds(capsys, "report runs --keep gs://bucket/kept")
+    assert run_command(capsys, "report", "gs://bucket/kept")[:2] == run_command(capsys, "report", "runs")[:2]
+    objects["other/done/config.json"] = b"the user's"
+    assert "belongs to something else" in refusal(capsys, "report runs --keep gs://bucket/other")
 
 
 def test_an_export_leaves_a_users_preprocessor_beside_an_earlier_export(capsys):

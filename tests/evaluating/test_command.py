@@ -14,7 +14,7 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
 
 import mitjax
-from mitjax.data.corruptions import CORRUPTIONS
+from mitjax.evaluation.corruptions import CORRUPTIONS
 from tests.calibration.helpers import plain_temperature
 from tests.custom.samples import noise, run_command, save
 from tests.exporting.samples import unpack_release

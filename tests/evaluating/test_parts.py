@@ -12,10 +12,10 @@ from sklearn.datasets import load_sample_image
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from mitjax.calibration.metrics import separation
-from mitjax.data.corruptions import CORRUPTIONS, SEVERITIES, Corrupted
 from mitjax.data.evaluation_set import open_set
 from mitjax.data.splits import Split
 from mitjax.errors import UserError
+from mitjax.evaluation.corruptions import CORRUPTIONS, SEVERITIES, Corrupted
 from mitjax.evaluation.mixup_inference import mixup_logits
 from mitjax.images.decoding import NEWEST
 from tests.custom.samples import noise, save

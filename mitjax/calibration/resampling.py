@@ -1,1 +1,0 @@
-from mitjax.calibration.intervals import resample as resample

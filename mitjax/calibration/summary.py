@@ -1,1 +1,0 @@
-from mitjax.calibration.bins import NUM_BINS as NUM_BINS

@@ -1,1 +1,0 @@
-from mitjax.calibration.metrics import separation as separation

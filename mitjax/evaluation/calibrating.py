@@ -1,1 +1,0 @@
-from mitjax.evaluation.calibrated_model import calibration_report as calibration_report

@@ -19,8 +19,8 @@ from .methods.mixing import mix as mix
 from .methods.pairing import random_partners as random_partners
 from .methods.presets import register_preset as register_preset
 from .predictions.fitted_calibrator import load_calibrator as load_calibrator
+from .runs.experiment import train as train
 from .runs.first_weights import load_pretrained as load_pretrained
-from .runs.running import train as train
 from .runs.trained import load_run as load_run
 from .training.optimizers import register_optimizer as register_optimizer
 from .version import __version__ as __version__

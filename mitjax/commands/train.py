@@ -51,7 +51,7 @@ def _train(argv: Sequence[str] | None) -> None:
         config = hosts.together(load_config, arguments.config, arguments.overrides)
 
         from mitjax.reporting import findings, renderers
-        from mitjax.runs.running import run_experiment
+        from mitjax.runs.experiment import run_experiment
 
         run = run_experiment(config, arguments.workdir, process.take_over())
     if hosts.is_leader():

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from mitjax import console
 from mitjax.errors import Interrupted, PassingFault, RunError, UserError, is_explained
+from mitjax.runs.experiment import run_experiment
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import inspect_folder
-from mitjax.runs.running import run_experiment
 from mitjax.sweeps.grid import Cell
 from mitjax.training.process import Hooks, StopRequest, stop_signals
 from mitjax.training.trainer import TrainerCache

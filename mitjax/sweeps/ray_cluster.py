@@ -19,7 +19,7 @@ from mitjax import console
 from mitjax.config.user_code import Function
 from mitjax.errors import PassingFault, RunError, UserError
 from mitjax.files import user_path
-from mitjax.runs import locking
+from mitjax.runs import folder_lock
 from mitjax.runs.folder import RunFolder
 from mitjax.sweeps.grid import Cell, ConfigFile
 from mitjax.sweeps.outcomes import Outcome, Tally, inspect
@@ -204,7 +204,7 @@ def _wait_until_free(cell: Cell) -> None:
     """A lost node's process may still be saving. If the folder stays locked, the run will refuse it."""
     deadline, has_said_so = time.monotonic() + _RELEASE_SECONDS, False
     while inspect(cell).state == "unfinished" and time.monotonic() < deadline:
-        with contextlib.suppress(UserError), locking.exclusive(RunFolder(cell.workdir)):
+        with contextlib.suppress(UserError), folder_lock.exclusive(RunFolder(cell.workdir)):
             return
         if not has_said_so:
             console.status(f"[{cell.name}] Waiting for another process to leave its folder.")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mitjax import train
 from mitjax.commands import sweep
 from mitjax.errors import PassingFault
-from mitjax.runs import running
+from mitjax.runs import experiment
 from mitjax.sweeps import grid as cells
 from tests.training import runs
 
@@ -80,7 +80,7 @@ def test_a_run_that_an_outage_cut_off_resumes(tmp_path, capsys, monkeypatch):
 
     flags = [write_config(tmp_path), f"--workdir={tmp_path / 'grid'}"]
     with monkeypatch.context() as patch:
-        patch.setattr(running, "write_results", outage)
+        patch.setattr(experiment, "write_results", outage)
         status, found = swept(capsys, *flags)
     assert (status, states(found), found[0]["problem"]) == (75, ["unfinished"], "The bucket does not answer.")
     assert swept(capsys, *flags)[0] == 0

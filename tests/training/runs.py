@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from mitjax.config.loading import load_config
-from mitjax.runs.running import run_experiment
+from mitjax.runs.experiment import run_experiment
 from mitjax.training.devices import Devices
 from mitjax.training.process import take_over
 

@@ -15,7 +15,7 @@ from etils.epath import gpath
 from mitjax import buckets, calibration_report, retrying
 from mitjax.errors import PassingFault, RunError, UserError
 from mitjax.exit_status import exit_status
-from mitjax.runs import locking
+from mitjax.runs import folder_lock
 from mitjax.runs.folder import RunFolder
 from mitjax.training.checkpoints import Bucket as CheckpointBucket
 from mitjax.training.checkpoints import Checkpoints
@@ -28,7 +28,7 @@ def bucket():
     with Bucket() as server, pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", server.url)
         patch.setenv("no_proxy", "127.0.0.1")
-        patch.setattr(locking, "_LEASE_SECONDS", 1.5)
+        patch.setattr(folder_lock, "_LEASE_SECONDS", 1.5)
         # Nothing may go through etils, which would use TensorFlow's client where that is installed.
         patch.delitem(gpath._PREFIX_TO_BACKEND, "gs")
         # gcsfs makes its six attempts as usual, but without the half minute of pauses.
@@ -86,14 +86,18 @@ def test_a_refusal_is_not_taken_for_damage_or_an_empty_folder(bucket):
 
 def test_a_live_run_keeps_a_second_out(bucket):
     folder = RunFolder("gs://bucket/busy")
-    with locking.exclusive(folder), pytest.raises(UserError, match="in use"), locking.exclusive(folder):
+    with (
+        folder_lock.exclusive(folder),
+        pytest.raises(UserError, match="in use"),
+        folder_lock.exclusive(folder),
+    ):
         pass
     assert "busy/.lock" not in bucket.objects
 
 
 def cut_off(bucket, lock, then):
     """An outage that outlasts a lease. At its end the lock holds `then`, unless that is "its own"."""
-    end, ended = time.monotonic() + 1.5 * locking._LEASE_SECONDS, threading.Lock()
+    end, ended = time.monotonic() + 1.5 * folder_lock._LEASE_SECONDS, threading.Lock()
 
     def fault(*_):
         if time.monotonic() < end:
@@ -109,7 +113,7 @@ def cut_off(bucket, lock, then):
 def test_a_run_that_was_cut_off_leaves_its_successor_alone(lock, bucket, fail, monkeypatch):
     monkeypatch.setattr(bucket, "objects", {"lost/checkpoints/5/progress.json": b"theirs"})
     folder = RunFolder("gs://bucket/lost")
-    with locking.exclusive(folder):
+    with folder_lock.exclusive(folder):
         fail(cut_off(bucket, "lost/.lock", lock))
         with pytest.raises(RunError, match="Another run took over"):
             folder.write("metrics.jsonl", b"late")
@@ -121,7 +125,7 @@ def test_a_run_that_was_cut_off_leaves_its_successor_alone(lock, bucket, fail, m
 
 def test_a_run_that_was_cut_off_goes_on_if_nobody_came(bucket, fail):
     folder = RunFolder("gs://bucket/kept")
-    with locking.exclusive(folder):
+    with folder_lock.exclusive(folder):
         fail(cut_off(bucket, "kept/.lock", "its own"))
         folder.write("metrics.jsonl", b"late")
     assert [name for name in bucket.objects if name.startswith("kept/")] == ["kept/metrics.jsonl"]
@@ -130,7 +134,7 @@ def test_a_run_that_was_cut_off_goes_on_if_nobody_came(bucket, fail):
 @pytest.mark.usefixtures("bucket")
 @pytest.mark.parametrize("address", ["gs://no-such-bucket/run", "s3://bucket/run", "gs://"])
 def test_folders_that_cannot_be_used(address):
-    with pytest.raises(UserError, match="Give"), locking.exclusive(RunFolder(address)):
+    with pytest.raises(UserError, match="Give"), folder_lock.exclusive(RunFolder(address)):
         pass
 
 
@@ -172,7 +176,7 @@ def test_a_lasting_outage_has_its_own_status_and_the_run_resumes(bucket, fail, m
         lambda folder: list(folder.path.glob("*/config.json")),
         lambda folder: folder.holds_run(),
         lambda folder: folder.read_config(),
-        lambda folder: locking.exclusive(folder).__enter__(),
+        lambda folder: folder_lock.exclusive(folder).__enter__(),
         lambda folder: Checkpoints(folder.path).restore_newest(None),
         lambda folder: Checkpoints(folder.path).restore(5, None),
         lambda folder: calibration_report(f"{folder}/logits.npz"),

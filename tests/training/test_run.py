@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mitjax import console, main
 from mitjax.errors import Interrupted, RunError, UserError
 from mitjax.reporting import findings, renderers
-from mitjax.runs import locking
+from mitjax.runs import folder_lock
 from mitjax.runs.folder import RunFolder
 from mitjax.training import loop
 from mitjax.training.optimizers import make_schedule
@@ -150,7 +150,7 @@ def test_a_folder_of_other_work_is_refused(tmp_path):
 
 def test_a_locked_folder_is_refused_and_untouched(unfinished):
     before = runs.snapshot(unfinished)
-    with locking.exclusive(RunFolder(unfinished)), pytest.raises(UserError, match="in use"):
+    with folder_lock.exclusive(RunFolder(unfinished)), pytest.raises(UserError, match="in use"):
         runs.train(unfinished)
     assert runs.snapshot(unfinished) == before
 

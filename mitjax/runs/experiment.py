@@ -1,0 +1,216 @@
+"""One run to be made: from a config as the user gave it, through its folder, to its results."""
+
+import contextlib
+import functools
+import os
+import signal
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict, FrozenConfigDict
+
+from mitjax import console
+from mitjax.config.user_code import Function
+from mitjax.data.loading import load_dataset
+from mitjax.data.splits import Dataset
+from mitjax.errors import UserError
+from mitjax.images.decoding import NEWEST, Decoding
+from mitjax.models.catalogue import describe_model
+from mitjax.run_files import CHECKPOINTS, CONFIG, MODEL_CODE
+from mitjax.runs import folder_lock
+from mitjax.runs.final_config import checked, derive_from_data, derive_from_model, image_sizes
+from mitjax.runs.first_weights import loader
+from mitjax.runs.folder import RunFolder
+from mitjax.runs.identity import PACING_KEYS, default_workdir, describe, identity, inspect_folder
+from mitjax.runs.records import library_versions, write_logs, write_results
+from mitjax.runs.stored import StoredRun, stored_decoding
+from mitjax.runs.trained import Run
+from mitjax.training import clusters, hosts
+from mitjax.training.checkpoints import Checkpoints
+from mitjax.training.devices import Devices
+from mitjax.training.loop import Loop
+from mitjax.training.process import Hooks
+from mitjax.training.trainer import Trainer, check_batch_fills_devices
+
+_PROBE = ".probe"
+# Network file systems can take a moment to show a new file.
+_PROBE_SECONDS = 10
+
+
+class Experiment(NamedTuple):
+    """The same on every host. The last two fields tell how far the run in the folder had come."""
+
+    config: FrozenConfigDict
+    dataset: Dataset
+    folder: RunFolder
+    was_given_a_folder: bool
+    has_weights: bool
+    is_finished: bool
+
+
+def train(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
+) -> Run:
+    """Trains the run of `config`, resumes it, or only opens it if it is finished. The config is not changed.
+
+    `workdir` is the run's folder; by default it lies under `runs/`. `on_epoch` gets each new line of
+    `metrics.jsonl` as a dict. If it raises, or on Ctrl-C, the run is saved before the exception goes on.
+
+        config = mitjax.load_config("configs/digits.py:mit_a")
+        config.num_epochs = 5
+        run = mitjax.train(config)
+        run.results["accuracy"], run(images)
+    """
+    if on_epoch is not None and not callable(on_epoch):
+        raise UserError(f"on_epoch is a {type(on_epoch).__name__}. Give a function that takes a dict.")
+    clusters.require_given_gpus()
+    # The program keeps its own signals. Ctrl-C is only put off until the run is saved.
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    run = run_experiment(config, workdir, Hooks([signal.SIGINT] if is_usual else [], on_epoch))
+    for warning in run.results["warnings"]:
+        console.status(f"warning: {warning}")
+    return run
+
+
+def run_experiment(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str] | None,
+    hooks: Hooks,
+    devices: Devices | None = None,
+    make_trainer: Callable[..., Trainer] = Trainer,
+) -> Run:
+    devices = devices or Devices()
+    experiment = _resolve(config, workdir, devices)
+    final, dataset, folder = experiment.config, experiment.dataset, experiment.folder
+    if experiment.is_finished:
+        console.status(f"The run in {folder} is finished.")
+    else:
+        load = None if experiment.has_weights else loader(final, dataset.class_names)
+        trainer = hosts.together(
+            functools.partial(make_trainer, load_pretrained=load), final, dataset, devices
+        )
+        with _claimed(experiment):
+            console.status(_announcement(final, trainer, folder))
+            checkpoints = Checkpoints(folder.path / CHECKPOINTS)
+            loop = Loop(trainer, checkpoints, functools.partial(write_logs, folder), hooks)
+            loop.run()
+            logits = loop.evaluate(dataset.held_out)
+            hosts.on_leader(write_results, folder, final, dataset, devices, loop.progress, logits)
+    return Run(StoredRun(folder, hosts.on_leader(folder.read_results), hosts.on_leader(folder.read_config)))
+
+
+def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: Devices) -> Experiment:
+    """Gives every key its final value. It prepares the data, from which some keys and the identity follow."""
+    config = hosts.together(checked, given)
+    named_folder = hosts.together(lambda: None if workdir is None else RunFolder(workdir))
+    devices.open_channels()
+    hosts.together(derive_from_model, config, hosts.on_leader(_resumed_config, named_folder))
+    _refuse_early(config, named_folder, devices)
+
+    decoding = Decoding.from_json(hosts.on_leader(_decoding_of, named_folder))
+    pretrained = bool(config.model.pretrained)
+    dataset = hosts.together(
+        lambda: load_dataset(config.data, pretrained=pretrained, sizes=image_sizes(config), decoding=decoding)
+    )
+    hosts.together(derive_from_data, config, dataset)
+    hosts.require_same(identity(describe(config, dataset)))
+
+    # The folder's name comes before the dtype, so that a run finds its folder on other hardware too.
+    folder = named_folder or RunFolder(default_workdir(describe(config, dataset)))
+    stored_dtype = hosts.on_leader(lambda: folder.read_config()["dtype"] if folder.holds_run() else None)
+    config.dtype = config.dtype or stored_dtype or devices.default_dtype()
+    is_finished = hosts.on_leader(inspect_folder, folder, describe(config, dataset))
+    has_weights = hosts.on_leader(_resumed_config, folder) is not None
+    return Experiment(
+        FrozenConfigDict(config), dataset, folder, workdir is not None, has_weights, is_finished
+    )
+
+
+def _refuse_early(config: ConfigDict, folder: RunFolder | None, devices: Devices) -> None:
+    """Preparing data can take minutes, so whatever can be refused without it is refused first."""
+    # Hosts that differed in these would take different paths through the run, and wait for each other.
+    paths = {key: config[key] for key in PACING_KEYS}
+    paths["has a --workdir"] = folder is not None
+    hosts.require_same(identity(config) | library_versions() | paths)
+    is_finished = folder and hosts.on_leader(
+        lambda: inspect_folder(folder, config.to_dict(), is_complete=False)
+    )
+    if not is_finished and config.num_epochs and config.batch_size:
+        check_batch_fills_devices(config.batch_size, len(devices))
+
+
+def _resumed_config(folder: RunFolder | None) -> dict[str, Any] | None:
+    """The stored config, if the run has gone far enough to hold weights of its own."""
+    if folder is None or not folder.holds_run():
+        return None
+    has_weights = folder.is_finished() or Checkpoints(folder.path / CHECKPOINTS).steps()
+    return folder.read_config() if has_weights else None
+
+
+def _decoding_of(folder: RunFolder | None) -> dict[str, float]:
+    """A run keeps the one that it began with."""
+    if folder is None or not folder.holds_run():
+        return NEWEST.to_json()
+    return stored_decoding(folder, folder.read_config()).to_json()
+
+
+@contextlib.contextmanager
+def _claimed(experiment: Experiment) -> Iterator[None]:
+    """Takes the folder, and writes what must be in it before the first step."""
+    folder, description = experiment.folder, describe(experiment.config, experiment.dataset)
+    with contextlib.ExitStack() as held:
+        hosts.on_leader(held.enter_context, folder_lock.exclusive(folder))
+        # Another run may have used the folder since it was first looked at.
+        hosts.on_leader(inspect_folder, folder, description)
+        _check_shared(folder, must_be_shared=experiment.was_given_a_folder)
+        hosts.on_leader(lambda: None if folder.holds_run() else folder.write_json(CONFIG, description))
+        hosts.on_leader(_keep_model_code, folder, experiment.config)
+        yield
+
+
+def _check_shared(folder: RunFolder, must_be_shared: bool) -> None:
+    """Training needs only the leader's folder, but another host may lead after a restart."""
+    if hosts.is_alone():
+        return
+    token, probe = hosts.gather(uuid.uuid4().hex)[0].encode(), folder.path / _PROBE
+
+    def sees_probe() -> bool:
+        deadline = time.monotonic() + _PROBE_SECONDS
+        while not (seen := probe.exists() and probe.read_bytes() == token) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return seen
+
+    hosts.on_leader(lambda: folder.write(_PROBE, token))
+    strangers = [str(host) for host, sees in enumerate(hosts.gather(hosts.together(sees_probe))) if not sees]
+    hosts.on_leader(probe.unlink)
+    if strangers:
+        problem = f"Host {', '.join(strangers)} and host 0 do not see the same folder at {folder}."
+        remedy = "Give every host one --workdir on a shared file system, or in a bucket (gs://...)."
+        if must_be_shared:
+            raise UserError(f"{problem}\n{remedy}")
+        console.warn(f"{problem} The run is kept on host 0's disk alone, and is lost with it. {remedy}")
+
+
+def _keep_model_code(folder: RunFolder, config: ConfigDict) -> None:
+    if config.model.function and (file := Function.parse(config.model.function).file):
+        folder.write(MODEL_CODE, file.read_bytes())
+
+
+def _announcement(config: ConfigDict, trainer: Trainer, folder: RunFolder) -> str:
+    dataset, devices = trainer.dataset, trainer.devices.describe()
+    height, width, _ = dataset.image_shape
+    on_hosts = f" on {devices['hosts']} hosts" if devices["hosts"] > 1 else ""
+    return (
+        f"Run:     {folder}\n"
+        f"Data:    {config.data.name}, {len(dataset.class_names)} classes, {height}×{width} pixels; "
+        f"{len(dataset.train):,} training, {len(dataset.val):,} validation "
+        f"and {len(dataset.test):,} test images\n"
+        f"Model:   {describe_model(config)}\n"
+        f"Method:  {config.method.name}\n"
+        f"Devices: {devices['count']} × {devices['kind']}{on_hosts}, {config.dtype}"
+    )

@@ -48,7 +48,7 @@ def _idle_host(model: str, method: str, length: int, port: int, hosts: int, inde
 
     from mitjax import console
     from mitjax.training import step
-    from mitjax.training.joining import Connection, joined
+    from mitjax.training.clusters import Connection, joined
 
     def idle(state: step.TrainState, *_: Any) -> tuple[step.TrainState, Any]:
         return state._replace(step=state.step + 1), jnp.float32(0)

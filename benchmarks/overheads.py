@@ -47,12 +47,12 @@ def first_step() -> None:
     import workload
 
     import mitjax.runs.running  # noqa: F401  (all that the command imports)
-    from mitjax.training import compilation_cache, cpu_memory
+    from mitjax.training import process
     from mitjax.training.devices import Devices
     from mitjax.training.trainer import Trainer
 
-    cpu_memory.prepare()
-    compilation_cache.use_cache()
+    process.step_on_main_thread()
+    process.use_compilation_cache()
     trainer = Trainer(
         workload.recipe("mit_a", 32, steps_per_call=1), workload.random_images(128, 32), Devices()
     )

@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 from mitjax.config.loading import load_config
 from mitjax.data.splits import Dataset, Split
 from mitjax.runs.final_config import checked
-from mitjax.training import cpu_memory
+from mitjax.training import process
 from mitjax.training.devices import Devices
-from mitjax.training.loop import Hooks, Loop
+from mitjax.training.loop import Loop
 from mitjax.training.trainer import Trainer
 
 CLASSES = 10
@@ -50,10 +50,10 @@ class _NoCheckpoints:
 
 def train(config: ConfigDict, steps_per_epoch: int, pixels: int, between_epochs: Callable[[], None]) -> None:
     """`between_epochs` is called while the device is idle, and also before the first epoch."""
-    cpu_memory.prepare()
+    process.step_on_main_thread()
     trainer = Trainer(config, random_images(steps_per_epoch * config.batch_size, pixels), Devices())
     checkpoints: Any = _NoCheckpoints()
-    hooks = Hooks(on_epoch=lambda _: between_epochs(), tune_memory=cpu_memory.kept_between_steps)
+    hooks = process.Hooks(on_epoch=lambda _: between_epochs(), tune_memory=process.keep_cpu_memory)
     loop = Loop(trainer, checkpoints, lambda _: None, hooks)
     between_epochs()
     loop.run()

@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mitjax.config.defaults import is_option
+from mitjax.config.defaults import FRACTION, NON_NEGATIVE, Rule, is_option
 from mitjax.config.options import Option
-from mitjax.config.validation import FRACTION, NON_NEGATIVE, Rule
 from mitjax.errors import UserError, unknown
 from mitjax.methods import baselines, mit, mixup, rivals
 from mitjax.methods.interface import Method, Setting

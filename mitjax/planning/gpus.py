@@ -20,7 +20,7 @@ from mitjax.training.trainer import Trainer
 
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
 _MOST_CARDS = 64
-# JAX takes this share of a card's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION gives another.
+# JAX takes this share of a card's memory, unless its environment gives another.
 _USUAL_SHARE = 0.75
 _INSTALL = "On Linux, run this in the checkout: pip install '.[cuda]'"
 
@@ -63,7 +63,8 @@ def target(name: str, count: str) -> Target:
     devices.tuning = dataclasses.replace(
         devices.tuning, fused_attention=lambda *inputs, **_: _like_cudnn(*inputs)
     )
-    share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or _USUAL_SHARE)
+    given = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    share = float(given or _USUAL_SHARE)
     return Target(devices, round(share * card.memory_gib * _GIB), functools.partial(_account, card))
 
 
@@ -110,7 +111,7 @@ def _compile(trainer: Trainer) -> tuple[jax.stages.Compiled, int]:
     lowered = trainer.lower_step()
     jax.config.update("jax_enable_compilation_cache", False)  # A program from the cache would leave no dump.
     with tempfile.TemporaryDirectory() as dump:
-        options = trainer.compiler_options | {
+        options: dict[str, Any] = trainer.compiler_options | {
             # Without a card nothing can be timed, and Triton's matrix products have no default.
             "xla_gpu_autotune_level": 0,
             "xla_gpu_enable_triton_gemm": False,

@@ -39,7 +39,7 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 def count_collectives(hlo: str) -> dict[str, dict[str, int]]:
     """For each kind of exchange between chips in a compiled program, its count and its bytes."""
     found: dict[str, dict[str, int]] = {}
-    for results, kind in re.findall(rf"= (.*?) ({_COLLECTIVES})(?:-start)?\(", hlo):
+    for results, kind in re.findall(rf"= (.*?) ({_COLLECTIVES})(?:-done)?\(", hlo):
         total = found.setdefault(kind, {"count": 0, "bytes": 0})
         total["count"] += 1
         total["bytes"] += _bytes_of(results)
@@ -53,10 +53,11 @@ def bytes_of_kernels(hlo: str) -> list[int]:
         if operation == "custom-call":
             results = re.sub(r"[us]8\[\d+\]", "", results)  # A library's scratch memory.
         sizes[name] = _bytes_of(results)
-        if operation in ("custom-call", "fusion", "copy", "sort", "while"):
-            kernels.append(
-                sizes[name] + sum(sizes[each] for each in set(re.findall(r"%([\w.-]+)", operands)))
-            )
+        if name.startswith("wrapped_slice"):  # Its operand may be all the gradients, after their exchange.
+            kernels.append(2 * sizes[name])
+        elif operation in ("custom-call", "fusion", "copy", "sort", "while"):
+            read = sum(sizes[each] for each in set(re.findall(r"%([\w.-]+)", operands)))
+            kernels.append(read + sizes[name])
     return kernels
 
 

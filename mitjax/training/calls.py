@@ -17,7 +17,6 @@ from mitjax.methods.interface import Method
 from mitjax.training import step
 from mitjax.training.bundles import Bundles, Bundling
 
-Leaves = Bundles
 _CALLS_PER_TABLE = 16
 # The calls over which lengths are compared.
 _SAMPLED_CALLS = 2000

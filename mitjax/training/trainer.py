@@ -123,7 +123,7 @@ class Trainer:
         return self.programs.train(held, self.feeder.pixels, inputs, table, ballot)
 
     def predictor(self, held: Bundles) -> Predictor:
-        classify = functools.partial(self.programs.classify, jax.tree.leaves(held))
+        classify = functools.partial(self.programs.classify, held)
         return Predictor(classify, self.devices, self._evaluation_batch(), len(self.dataset.class_names))
 
     def lower_step(self) -> jax.stages.Lowered:

@@ -58,12 +58,12 @@ def compiled(config, topology, *flags, xla_flags=""):
     [
         ("cifar10", [], "h100", 132, 299, 6.1),
         ("cifar10", ["--config.one_cuda_graph=true"], "h100", 1, 299, 6.1),
-        ("cifar10", [], "h100:8", 200, 350, 1.5),
+        ("cifar10", [], "h100:8", 210, 430, 1.8),
         ("tinyimagenet", [], "h100", 132, 299, 2.6),
-        ("cifar10_fast", [], "h100", 50, 150, 3),
-        ("cifar10_fast", [], "h100:8", 80, 150, 0.5),
+        ("cifar10_fast", [], "h100", 35, 140, 2.5),
+        ("cifar10_fast", [], "h100:8", 75, 170, 0.4),
         ("cifar10", VIT_S, "h100", 1, 1000, 46),
-        ("cifar10", VIT_S, "h100:8", 10, 1000, 7),
+        ("cifar10", VIT_S, "h100:8", 16, 1160, 8),
     ],
     ids=["resnet", "one-graph", "resnet-8", "tiny", "quicknet", "quicknet-8", "vit", "vit-8"],
 )
@@ -104,9 +104,10 @@ ENTRY %main (x: f32[2,8]) -> pred[16] {
   %narrow = bf16[2,8]{1,0} fusion(%x, %x), kind=kLoop, calls=%inner
   %conv = (bf16[2,8]{1,0}, u8[4096]{0}) custom-call(%narrow), custom_call_target="__cudnn$convForward"
   %y = bf16[2,8]{1,0} get-tuple-element(%conv), index=0
+  %wrapped_slice.1 = f32[1,1]{1,0} fusion(%x), kind=kLoop, calls=%inner
   ROOT %signs = pred[16]{0} fusion(%y), kind=kLoop, calls=%inner
 }"""
-    assert bytes_of_kernels(hlo) == [64 + 32, 32 + 32, 32 + 16]
+    assert bytes_of_kernels(hlo) == [64 + 32, 32 + 32, 4 + 4, 32 + 16]
 
 
 @pytest.mark.slow
@@ -164,7 +165,8 @@ def test_collectives_are_counted_with_their_bytes():
     hlo = """
     %all-reduce.1 = (f32[2,64]{1,0:T(2,128)}, bf16[8]{0}, f32[]) all-reduce(%a, %b, %c), to_apply=%add
     %part = f32[2,64]{1,0} get-tuple-element(%all-reduce.1), index=0
-    %gather = u8[4,3]{1,0} all-gather(%d), dimensions={0}
+    %start = ((u8[1,3]{1,0}), u8[4,3]{1,0}) all-gather-start(%d), dimensions={0}
+    %gather = u8[4,3]{1,0} all-gather-done(%start)
     """
     assert count_collectives(hlo) == {
         "all-reduce": {"count": 1, "bytes": 512 + 16 + 4},

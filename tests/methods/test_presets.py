@@ -10,7 +10,7 @@ from mitjax.config.loading import load_config
 from mitjax.errors import UserError
 from mitjax.methods.interface import Pairs, Setting
 from mitjax.methods.presets import PRESETS
-from mitjax.runs.checking import checked
+from mitjax.runs.final_config import checked
 
 RNG = np.random.default_rng(1)
 A, B = RNG.normal(size=(2, 4, 3)).astype(np.float32)

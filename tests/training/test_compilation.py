@@ -4,10 +4,10 @@ import sys
 
 PROGRAM = """
 import jax
-from mitjax.training import compilation_cache as compilation
+from mitjax.training import process
 
-compilation._LEAST_SECONDS = 0
-compilation.use_cache()
+process._LEAST_CACHED_SECONDS = 0
+process.use_compilation_cache()
 jax.monitoring.register_event_listener(lambda event, **_: print(event))
 jax.jit(lambda x: x + 1)(1)
 """

@@ -1,2 +1,0 @@
-from mitjax.training.clusters import Connection as Connection
-from mitjax.training.clusters import joined as joined

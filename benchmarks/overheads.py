@@ -46,7 +46,7 @@ def first_step() -> None:
     launched = time.perf_counter()
     import workload
 
-    import mitjax.runs.running  # noqa: F401  (all that the command imports)
+    import mitjax.runs.experiment  # noqa: F401  (all that the command imports)
     from mitjax.training import process
     from mitjax.training.devices import Devices
     from mitjax.training.trainer import Trainer

@@ -20,7 +20,7 @@ from sklearn.datasets import load_sample_images
 
 import mitjax
 from mitjax.data.batches import Batches
-from mitjax.data.loading import load_dataset
+from mitjax.data.datasets import load_dataset
 from mitjax.data.splits import Split
 from mitjax.data.stream import THREADS
 from mitjax.methods.pairing import random_partners

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.data.splits import Dataset, Split
 from mitjax.runs.final_config import checked
 from mitjax.training import process

@@ -4,7 +4,7 @@ import sys
 
 from mitjax.commands.config_flags import parse_with_config
 from mitjax.commands.train import _parser
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.exit_status import exit_status
 from mitjax.runs.final_config import checked
 

@@ -2,7 +2,7 @@ from .calibration.ece import expected_calibration_error as expected_calibration_
 from .calibration.temperature import fit_temperature as fit_temperature
 from .commands.evaluate import evaluate as evaluate
 from .config.defaults import default_config as default_config
-from .config.loading import load_config as load_config
+from .config.loader import load_config as load_config
 from .evaluation.calibrated_model import calibration_report as calibration_report
 from .evaluation.calibrated_model import fit_calibrator as fit_calibrator
 from .evaluation.saved_predictions import compare_models as compare_models

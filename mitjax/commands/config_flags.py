@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from mitjax.config.defaults import FIXED_KEYS, is_option
-from mitjax.config.loading import split_overrides
+from mitjax.config.loader import split_overrides
 from mitjax.errors import UserError, unknown
 
 

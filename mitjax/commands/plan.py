@@ -60,7 +60,7 @@ def _plan(argv: Sequence[str] | None) -> None:
 
     # Before anything touches a device: with a chip's compiler installed, JAX would look for real chips.
     jax.config.update("jax_platforms", "cpu")
-    from mitjax.config.loading import load_config
+    from mitjax.config.loader import load_config
     from mitjax.planning.plans import plan
 
     config = load_config(arguments.config, arguments.overrides)

@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
 def _train(argv: Sequence[str] | None) -> None:
     arguments = parse_with_config(_parser(), argv)
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
-    from mitjax.config.loading import load_config
+    from mitjax.config.loader import load_config
     from mitjax.training import clusters, hosts, process
 
     process.step_on_main_thread()

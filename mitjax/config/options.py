@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mitjax.config.defaults import FIXED_KEYS, Rule, flatten, is_option
-from mitjax.config.loading import BOOLEANS, FlagText, split_list
+from mitjax.config.loader import BOOLEANS, FlagText, split_list
 from mitjax.errors import UserError, unknown
 
 _SINGLE_TYPES: dict[type, str] = {

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from mitjax import console
 from mitjax.config.user_code import Function
-from mitjax.data.loading import load_dataset
+from mitjax.data.datasets import load_dataset
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.images.decoding import NEWEST, Decoding

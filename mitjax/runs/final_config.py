@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from mitjax import console
 from mitjax.config.defaults import OWN_DATA, default_config, flatten, validate, with_defaults
-from mitjax.config.loading import LoadedConfig, Origin
+from mitjax.config.loader import LoadedConfig, Origin
 from mitjax.config.options import options_of, unknown_option
 from mitjax.config.recipe import OPTIMIZERS_WITH_RATES
 from mitjax.config.user_code import Function

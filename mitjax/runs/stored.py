@@ -133,7 +133,7 @@ class StoredRun:
     @functools.cached_property
     def dataset(self) -> Dataset:
         """The data on which it was trained, which may have been moved or changed since."""
-        from mitjax.data.loading import load_dataset  # Slow to import.
+        from mitjax.data.datasets import load_dataset  # Slow to import.
 
         dataset = load_dataset(self.config.data, decoding=self.decoding)
         if dataset.fingerprint != self.results.get("data_fingerprint"):

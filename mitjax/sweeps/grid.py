@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from mitjax import console
 from mitjax.config.defaults import flatten, validate
-from mitjax.config.loading import apply_override, load_config, split_spec
+from mitjax.config.loader import apply_override, load_config, split_spec
 from mitjax.errors import UserError
 from mitjax.methods.presets import BUILT_IN_PRESETS, PAPER_PRESETS
 from mitjax.runs.final_config import checked

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from mitjax import __main__ as commands
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.runs.final_config import checked
 
 DIGITS = "--config=configs/digits.py"

@@ -11,8 +11,8 @@ import jax
 import pytest
 
 from mitjax.commands import plan
-from mitjax.config.loading import load_config
-from mitjax.data.loading import load_dataset
+from mitjax.config.loader import load_config
+from mitjax.data.datasets import load_dataset
 from mitjax.planning import plans, tpus
 from mitjax.planning.programs import Target, bytes_of_kernels, count_collectives
 from mitjax.planning.tpus import count_cycles

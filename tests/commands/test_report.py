@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import mitjax
 from mitjax.commands import report
 from mitjax.config.defaults import flatten
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.reporting import paper, renderers, sweep_figures
 from mitjax.reporting.blocks import Table
 from mitjax.runs.final_config import checked

@@ -10,9 +10,9 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from mitjax import __main__ as commands
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
+from mitjax.data.datasets import load_dataset
 from mitjax.data.image_list import ImageList
-from mitjax.data.loading import load_dataset
 from mitjax.images.decoding import NEWEST
 from mitjax.runs.final_config import checked
 

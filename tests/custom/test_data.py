@@ -14,7 +14,7 @@ from PIL import Image
 from mitjax.config.recipe import choose_batch_size
 from mitjax.data import mapped, splits
 from mitjax.data.augmentation import Preprocessing
-from mitjax.data.loading import load_dataset
+from mitjax.data.datasets import load_dataset
 from mitjax.errors import UserError
 from mitjax.runs.final_config import derive_from_data
 from tests.custom.samples import COLOURS, class_folders, config_of, load, noise, save

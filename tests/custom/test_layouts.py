@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mitjax.data.datasets import load_dataset
 from mitjax.data.evaluation_set import open_set
-from mitjax.data.loading import load_dataset
 from mitjax.errors import UserError
 from mitjax.images.decoding import FIRST
 from tests.custom.samples import config_of, image_case, load, noise, save

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 import mitjax
 from mitjax.config.defaults import flatten
-from mitjax.config.loading import FlagText
+from mitjax.config.loader import FlagText
 from mitjax.config.options import Option, options_of
 from mitjax.errors import UserError
 from mitjax.methods import presets

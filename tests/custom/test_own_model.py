@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mitjax
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.errors import UserError
 from mitjax.models.catalogue import build_model
 from mitjax.runs.final_config import checked

@@ -20,7 +20,7 @@ import mitjax
 from mitjax.data import records, store
 from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
-from mitjax.data.loading import load_dataset
+from mitjax.data.datasets import load_dataset
 from mitjax.errors import RunError, UserError
 from mitjax.images import cropping, pictures
 from mitjax.images.decoding import Decoding

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.errors import UserError
 from mitjax.methods.interface import Pairs, Setting
 from mitjax.methods.presets import PRESETS

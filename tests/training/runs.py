@@ -11,7 +11,7 @@ import time
 import jax
 import numpy as np
 
-from mitjax.config.loading import load_config
+from mitjax.config.loader import load_config
 from mitjax.runs.experiment import run_experiment
 from mitjax.training.devices import Devices
 from mitjax.training.process import take_over

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from mitjax.data.loading import load_dataset
+from mitjax.data.datasets import load_dataset
 from mitjax.errors import Interrupted
 from mitjax.runs.final_config import checked, derive_from_data
 from mitjax.training import calls, feeding, step

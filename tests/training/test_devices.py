@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from mitjax import expected_calibration_error
-from mitjax.data.loading import load_dataset
+from mitjax.data.datasets import load_dataset
 from mitjax.data.splits import Split
 from mitjax.methods.presets import PRESETS
 from mitjax.models.layers import BatchNorm, Conv, Linear

@@ -1,3 +1,0 @@
-"""Moved to `mitjax.runs.final_config`."""
-
-from mitjax.runs.final_config import checked as checked

@@ -1,1 +1,0 @@
-from mitjax.runs.experiment import run_experiment as run_experiment

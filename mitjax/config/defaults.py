@@ -15,7 +15,7 @@ OWN_DATA = "custom"
 # It cannot be downloaded, so it is read as a user's own data is: from class folders, or from TFDS.
 IMAGENET = "imagenet"
 # They take a `pathlib.Path` too.
-PATH_KEYS = ("data.path", "data.cache_dir", "model.pretrained")
+PATH_KEYS = ("data.path", "data.image_folder", "data.cache_dir", "model.pretrained")
 
 
 class _WithOptions(ConfigDict):
@@ -73,10 +73,15 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
             "data": {
                 "name": "digits",
                 "path": placeholder(object),
+                "file_column": placeholder(str),
+                "label_column": placeholder(str),
+                "group_column": placeholder(str),
+                "image_folder": placeholder(object),
                 "tfds_name": placeholder(str),
                 "cache_dir": placeholder(object),
                 "image_size": placeholder(int),
                 "val_size": placeholder(int),
+                "folds": 0,
                 "train_limit": placeholder(int),
                 "test_limit": placeholder(int),
                 "split_seed": 0,
@@ -203,6 +208,9 @@ _RULES = {
     "validate_every_epochs": Rule(_POSITIVE.accepts, "a number of epochs, 1 or more"),
     "steps_per_call": Rule(lambda value: 1 <= value <= 1024, "a number of steps from 1 to 1,024"),
     "data.val_size": NON_NEGATIVE,
+    "data.folds": Rule(
+        lambda value: value == 0 or 2 <= value <= 20, "2 to 20 folds, such as 5, or 0 for none"
+    ),
     "data.train_limit": Rule(_POSITIVE.accepts, "a number above 0, or None for all images"),
     "data.test_limit": Rule(_POSITIVE.accepts, "a number above 0, or None for all images"),
     "data.split_seed": _SEED,

@@ -28,11 +28,15 @@ class Images(Protocol):
 
 
 class Examples(NamedTuple):
-    """One split. If each image has a file, `files` are their paths from the data's root."""
+    """One split. If each image has a file, `files` are their paths from the data's root.
+
+    `groups` is empty, or names each image's group, such as its patient. A name holds across the splits.
+    """
 
     labels: np.ndarray
     original: Callable[[int], Original]
     files: Sequence[str] = ()
+    groups: Sequence[str] = ()
 
     def listed(self, split: str) -> ImageList:
         return ImageList(

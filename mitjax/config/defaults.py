@@ -259,6 +259,12 @@ def _check_origins(data: ConfigDict, model: ConfigDict) -> None:
             "Name your images in one way: --config.data.path=FOLDER_ARCHIVE_OR_NPZ, "
             "or --config.data.tfds_name=NAME."
         )
+    for key in ("file_column", "label_column", "group_column", "image_folder"):
+        if data[key] is not None and (data.path is None or data.name not in (OWN_DATA, IMAGENET)):
+            raise UserError(
+                f"data.{key} is for a table of your own images. "
+                "Use --config=configs/custom.py --config.data.path=TABLE, or leave it out."
+            )
     for key in ("pretrained", "function"):
         if model[key] == "":
             raise UserError(f"model.{key} is empty. Give it a value, or None.")

@@ -39,13 +39,23 @@ class Collection:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Some rows of the stored split `origin`. The pixels stay on disk until `images` asks for them."""
+    """Some rows of the stored split `origin`. The pixels stay on disk until `images` asks for them.
+
+    Attributes:
+        groups: A number for each row, which rows that must stay together share. Like the next two, it is
+            None unless the splits were drawn by group.
+        keys: A hash of each row's group, which outlasts changes to other images.
+        inherited: Whether an ancestor of the run trained on each row's group.
+    """
 
     pixels: np.ndarray | Stream
     rows: np.ndarray
     labels: np.ndarray
     origin: str = "train"
     read_names: Callable[[], Sequence[str]] = list
+    groups: np.ndarray | None = None
+    keys: np.ndarray | None = None
+    inherited: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -72,7 +82,10 @@ class Split:
 
     def subset(self, positions: np.ndarray) -> "Split":
         positions = np.sort(positions)
-        return dataclasses.replace(self, rows=self.rows[positions], labels=self.labels[positions])
+        columns = {name: getattr(self, name) for name in ("rows", "labels", "groups", "keys", "inherited")}
+        return dataclasses.replace(
+            self, **{name: column[positions] for name, column in columns.items() if column is not None}
+        )
 
     def without(self, positions: np.ndarray) -> "Split":
         return self.subset(np.delete(np.arange(len(self)), positions))

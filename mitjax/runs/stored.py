@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,8 @@ from mitjax.runs.logits import SplitLogits, read_logits
 EVALUATION_VERSION = 1
 
 _FACTS = ("dataset", "backbone", "method", "n_train", "data_fingerprint")
+# Warnings are stored as plain text. Only released runs could validate on training images.
+_ABOUT_VALIDATION = re.compile(r"The validation set of |[\d,]+ of the [\d,]+ validation images are identical")
 
 
 class StoredRun:
@@ -120,6 +123,11 @@ class StoredRun:
             about_grid = grid_warnings(self.results.get("paper_temperature"), temperature)
             about_figures = self.results.get("figure_warnings", about_grid)
             return [text for text in self.results["warnings"] if text not in about_figures]
+
+    @property
+    def validation_warnings(self) -> list[str]:
+        """Those of `warnings` that are about its validation rows, and so end with a fit on other rows."""
+        return [text for text in self.warnings if _ABOUT_VALIDATION.match(text)]
 
     @functools.cached_property
     def splits(self) -> dict[str, SplitLogits]:

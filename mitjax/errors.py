@@ -28,10 +28,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Caveat(NamedTuple):
-    """A warning that is stored with results. If it `affects_predictions`, `predict` repeats it."""
+    """A warning that is stored with results. If it `affects_predictions`, `predict` repeats it.
+
+    One `of_validation` speaks against the validation rows, and goes into each calibrator fitted on them.
+    """
 
     text: str
     affects_predictions: bool = True
+    of_validation: bool = False
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:

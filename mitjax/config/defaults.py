@@ -55,6 +55,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
             "num_epochs": 350,
             "batch_size": 128,
             "optimizer": "sgd",
+            "optimizer_fingerprint": placeholder(str),
             "learning_rate": 0.1,
             "head_learning_rate": placeholder(float),
             "schedule": "step",
@@ -113,6 +114,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
                     "margin": placeholder(float),
                     "smoothing": placeholder(float),
                     "origin": placeholder(str),
+                    "fingerprint": placeholder(str),
                 }
             ),
         }

@@ -121,7 +121,7 @@ def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices:
     hosts.require_same(identity(describe(config, dataset)))
 
     # The folder's name comes before the dtype, so that a run finds its folder on other hardware too.
-    folder = named_folder or RunFolder(default_workdir(describe(config, dataset)))
+    folder = named_folder or RunFolder(hosts.on_leader(default_workdir, describe(config, dataset)))
     stored_dtype = hosts.on_leader(lambda: folder.read_config()["dtype"] if folder.holds_run() else None)
     config.dtype = config.dtype or stored_dtype or devices.default_dtype()
     is_finished = hosts.on_leader(inspect_folder, folder, describe(config, dataset))

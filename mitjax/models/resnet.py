@@ -128,6 +128,10 @@ class ResNet(nnx.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         return forward(self.stages, images)
 
+    def condense_for_head(self, x: jax.Array) -> jax.Array:
+        """One pixel, from which the head gives the same logits."""
+        return x.mean((1, 2), dtype=jnp.promote_types(x.dtype, jnp.float32), keepdims=True)
+
     def _stem(self, images: jax.Array, passes: int) -> jax.Array:
         x = nnx.relu(self.bn1(self.conv1(images), passes))
         return max_pool(x, 3, 2, padding=1) if self.pools else x

@@ -266,6 +266,10 @@ class VisionTransformer(nnx.Module):
     def __call__(self, images: jax.Array) -> jax.Array:
         return forward(self.stages, images)
 
+    def condense_for_head(self, tokens: jax.Array) -> jax.Array:
+        """The class token and the mean patch, from which the head gives the same logits."""
+        return jnp.stack([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+
     def _head(self, tokens: jax.Array, passes: int) -> jax.Array:
         x = tokens[:, 0]
         if self.fc is None:

@@ -125,6 +125,7 @@ class Dataset:
     fingerprint: str
     caveats: Sequence[Caveat] = ()
     decoding: Decoding = NEWEST
+    folds: np.ndarray | None = None
 
     @property
     def held_out(self) -> dict[str, Split]:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.util
+import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -46,40 +47,44 @@ def prepare(
 
 def _store_of(source: Source, origin: Path, root: Path, decoding: Decoding) -> tuple[Store, bool]:
     """Also says whether it had to be made. Files that were seen before are not opened again."""
-    is_archive = origin.is_file() and origin.name not in source.loose_files
-    found = None if is_archive else _find(source, origin if origin.is_dir() else origin.parent)
+    found = _find(source, place) if (place := source.place(origin)) else None
     seen = root / "seen" / f"v{store.FORMAT_VERSION}-decoding{decoding.version}"
-    marks = [seen / _status_key(found.files if found else [origin])]
-    if stored := _marked(marks[0], root, source, origin):
-        return stored, False
-    is_new = False
-    if is_archive:  # A fresh copy of a known archive need not be unpacked.
+    marks = [seen / (_status_key(found.files) + found.facts if found else _status_key([origin]))]
+    stored, warnings = _marked(marks[0], root, source, origin)
+    if not stored and not found:  # A fresh copy of a known archive need not be unpacked.
         marks.append(seen / download.file_digest(origin))
-        stored = _marked(marks[1], root, source, origin)
-    if not stored:
+        stored, warnings = _marked(marks[1], root, source, origin)
+    if is_new := not stored:
         with _scratch(root) as unpacked:
             if not found:
                 console.note(f"Unpacking {origin}")
-                archives.unpack(origin, unpacked)
+                archives.unpack(origin, unpacked, decoding.sifts_files)
                 found = _find(source, unpacked)
+                warnings = found.warnings
             stored, is_new = store.find_or_write(found.read(), root, source, origin, decoding)
+    else:
+        for warning in warnings:
+            console.warn(warning)
+    assert stored
     seen.mkdir(parents=True, exist_ok=True)
     for mark in marks:
-        mark.write_text(stored.folder.name)
+        mark.write_text(json.dumps([stored.folder.name, warnings]))
     return stored, is_new
 
 
-def _find(source: Source, folder: Path) -> Found:
-    found = source.find(folder)
+def _find(source: Source, place: Path) -> Found:
+    found = source.find(place)
     for warning in found.warnings:
         console.warn(warning)
     return found
 
 
-def _marked(mark: Path, root: Path, source: Source, origin: Path) -> Store | None:
-    with contextlib.suppress(OSError, ValueError):
-        return store.load(root / mark.read_text(), source, origin)
-    return None
+def _marked(mark: Path, root: Path, source: Source, origin: Path) -> tuple[Store | None, Sequence[str]]:
+    """The mark of an archive also keeps the warnings about its content, so that every run hears them."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        name, warnings = json.loads(mark.read_bytes())
+        return store.load(root / name, source, origin), warnings
+    return None, ()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """The sources that a config can name."""
 
 from pathlib import Path
+from typing import Any
 
 from mitjax.config.defaults import IMAGENET, OWN_DATA
 from mitjax.data.source import Found, Source
-from mitjax.data.sources import arrays, built_in, folders
+from mitjax.data.sources import arrays, built_in, folders, table
+from mitjax.errors import UserError
 from mitjax.images.decoding import Decoding
 
 SOURCES = {
@@ -21,14 +23,34 @@ NAMES = (*SOURCES, IMAGENET, OWN_DATA)
 _OWN_VAL_SIZE = 5000
 
 
+def at_path(data: Any, decoding: Decoding) -> Source:
+    """The source behind a user's `data.path`, given the `data` section of a config."""
+    keys = table.TableKeys.of(data)
+    if table.is_table(Path(data.path)):
+        remedy = "Give a CSV or Parquet table, with a column of files and one of labels."
+        return Source(
+            OWN_DATA, lambda path: table.find(path, keys), _OWN_VAL_SIZE, is_table=True, remedy=remedy
+        )
+    for key, value in keys._asdict().items():
+        if value is not None:
+            raise UserError(
+                f"data.{key} applies only to a table of images, and {data.path} is none. "
+                "Point data.path at a .csv or .parquet file, or leave that key out."
+            )
+    return own_files(decoding)
+
+
 def own_files(decoding: Decoding) -> Source:
-    """The source behind a user's `data.path`: class folders or arrays, told by what is there."""
+    """Class folders or arrays, told by what is there."""
 
     def find(root: Path) -> Found:
         files = arrays.files_in(root)
-        return arrays.find(files) if files else folders.find(root, refuses_doubts=decoding.refuses_doubts)
+        return arrays.find(files) if files else folders.find(root, decoding)
 
-    remedy = "data.path takes a folder or archive with a folder of images for each class, or an .npz."
+    remedy = (
+        "data.path takes a folder or archive with a folder of images for each class, a CSV or Parquet table "
+        "that lists images, or an .npz."
+    )
     return Source(OWN_DATA, find, _OWN_VAL_SIZE, remedy=remedy)
 
 

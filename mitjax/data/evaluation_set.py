@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mitjax.data import archives, catalogue, listing
 from mitjax.data.image_list import ImageList, range_warnings
 from mitjax.data.source import Found, Images, Source, best_split
-from mitjax.data.sources import arrays, folders
+from mitjax.data.sources import arrays, folders, table
 from mitjax.errors import UserError, is_disk_full
 from mitjax.images.decoding import Decoding
 from mitjax.text import shortlist
@@ -69,12 +70,25 @@ class _Decoded:
 
 
 def open_set(
-    path: Path, class_names: Sequence[str], decoding: Decoding, scratch: Path, *, is_labelled: bool
+    path: Path,
+    class_names: Sequence[str],
+    decoding: Decoding,
+    scratch: Path,
+    *,
+    is_labelled: bool,
+    data: Mapping[str, Any] | None = None,
 ) -> ImageSet:
-    """Takes all that `data.path` takes, and parts of it. An archive is unpacked into the new `scratch`."""
+    """Takes all that `data.path` takes, and parts of it. An archive is unpacked into the new `scratch`.
+
+    `data` is that section of the run's config, which may name a table's columns.
+    """
+    wanted = class_names if is_labelled else None
     try:
-        readings = _readings(path.absolute(), class_names, decoding, scratch, is_labelled)
-        found = _first_to_fit(readings, path, class_names if is_labelled else None)
+        if table.is_table(path):
+            readings = _table_readings(path, table.TableKeys.of(data or {}), wanted)
+        else:
+            readings = _readings(path.absolute(), class_names, decoding, scratch, is_labelled)
+        found = _first_to_fit(readings, path, wanted)
     except UserError:
         raise
     except _FAULTS as error:
@@ -82,7 +96,7 @@ def open_set(
             raise
         form = "a folder of images for each class" if is_labelled else "images"
         raise UserError(
-            f"Cannot read {path}: {error}.\nGive a folder or archive with {form}, or an .npz."
+            f"Cannot read {path}: {error}.\nGive a folder or archive with {form}, a table, or an .npz."
         ) from error
 
     warnings = list(found.warnings)
@@ -93,6 +107,12 @@ def open_set(
             f"Its images count as unknown, though some have a class of the model: {shortlist(known)}."
         )
     return dataclasses.replace(found, classes=found.classes if is_labelled else None, warnings=warnings)
+
+
+def _table_readings(
+    path: Path, keys: table.TableKeys, known: Sequence[str] | None
+) -> Iterator[Callable[[], ImageSet]]:
+    yield lambda: _best_split(table.find_part(path, keys, known), root=None)
 
 
 def _readings(
@@ -125,7 +145,7 @@ def _readings(
     elif is_labelled:
         yield lambda: _best_split(folders.find_part(root, known), root)
     else:
-        yield lambda: _loose_images(list(listing.images_below(root)), root)
+        yield lambda: _loose_images(list(listing.images_below(root)), root, listing.passed_over(root))
 
 
 def _first_to_fit(
@@ -148,7 +168,8 @@ def _first_to_fit(
     raise faults[0]
 
 
-def _best_split(found: Found, root: Path, built_in: Source | None = None) -> ImageSet:
+def _best_split(found: Found, root: Path | None, built_in: Source | None = None) -> ImageSet:
+    """The ids are paths from the `root`, or else the source's own names."""
     contents = found.read()
     if not contents.splits:
         raise ValueError("it holds no images")
@@ -159,16 +180,19 @@ def _best_split(found: Found, root: Path, built_in: Source | None = None) -> Ima
         classes = [contents.class_names[label] for label in examples.labels]
     if built_in:
         images = ImageList(images.names, lambda row: built_in.own_decoder(examples.original(row)))
+    elif root is None:
+        ids = examples.files
     elif examples.files:
         files = [each for each in map(examples.original, range(len(images))) if isinstance(each, Path)]
         images = ImageList(ids := [file.relative_to(root).as_posix() for file in files], examples.original)
     return ImageSet(images, classes, ids, split if contents.has_splits else None, found.warnings)
 
 
-def _loose_images(files: Sequence[Path], root: Path) -> ImageSet:
+def _loose_images(files: Sequence[Path], root: Path, warnings: Sequence[str] = ()) -> ImageSet:
     """Its `classes` are just the names of its folders, any of which may be one of the model's."""
     if not files:
-        raise ValueError("it holds no images")
+        raise listing.lack("it holds no images", warnings)
     ids = [file.relative_to(root).as_posix() for file in files]
     holders = {folder for file in files for folder in file.parents if folder.is_relative_to(root)}
-    return ImageSet(ImageList(ids, files.__getitem__), sorted(map(listing.plain_name, holders)), ids)
+    classes = sorted(map(listing.plain_name, holders))
+    return ImageSet(ImageList(ids, files.__getitem__), classes, ids, warnings=warnings)

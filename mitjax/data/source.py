@@ -71,11 +71,15 @@ class Contents(NamedTuple):
 
 
 class Found(NamedTuple):
-    """The files that matter in a folder, still unopened, and warnings about what was passed over."""
+    """The files that matter in a folder, still unopened, and warnings about what was passed over.
+
+    `facts` is a digest of whatever decides the contents besides those files, such as a table's labels.
+    """
 
     files: Sequence[Path]
     read: Callable[[], Contents]
     warnings: Sequence[str] = ()
+    facts: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +88,14 @@ class Source:
 
     Attributes:
         name: Names its TFDS builder and its folder in the cache.
-        find: Looks for it in a folder.
+        find: Looks for it at its `place`.
         val_size: The number of validation images in its recipe.
         downloads: Its official files.
         loose_files: Names of its files that are no archives. One stands for the folder that holds it.
         bundled: In place of downloads, an installed package and the file within it.
         own_decoder: Turns its image files into arrays, if a run that does not stream has its own way to.
         has_records: Whether its folder is a prepared TFDS data set, which is read where it lies.
+        is_table: Whether it is a file that lists the images.
         remedy: What to tell a user whose files cannot be read.
     """
 
@@ -102,7 +107,14 @@ class Source:
     bundled: tuple[str, str] | None = None
     own_decoder: Callable[[Original], Original] = lambda image: image
     has_records: bool = False
+    is_table: bool = False
     remedy: str = "Point data.path at an intact archive or folder of it."
+
+    def place(self, path: Path) -> Path | None:
+        """What to give to `find`. None for an archive, which must be unpacked first."""
+        if self.is_table or path.is_dir():
+            return path
+        return path.parent if path.name in self.loose_files else None
 
 
 def by_split(

@@ -22,15 +22,18 @@ class Decoding:
         inverts_deep_tiffs: Whether a WhiteIsZero TIFF of over 8 bits is inverted, as it asks.
         refuses_doubts: Whether it refuses TIFFs that Pillow scrambles, and folders that may be either
             classes or splits.
+        sifts_files: Whether it knows all the camera formats and system folders that `data/listing.py` does,
+            and refuses raw photos in place of reading their previews, and names in an unknown encoding.
     """
 
-    version: int = 2
+    version: int = 3
     white_level: int = FULL_WHITE
     centre_crop: float | None = None
     drafts_jpegs: bool = True
     always_rotates: bool = True
     inverts_deep_tiffs: bool = True
     refuses_doubts: bool = True
+    sifts_files: bool = True
 
     def to_json(self) -> dict[str, float]:
         cropping = {"centre_crop": self.centre_crop} if self.centre_crop else {}
@@ -41,13 +44,15 @@ class Decoding:
         """The first release stored none."""
         if stored is None or stored["version"] == FIRST.version:
             return FIRST
-        if stored["version"] != NEWEST.version:
+        if stored["version"] not in _VERSIONS:
             raise ValueError(f"its images have the decoding {stored['version']!r}, of a newer mitjax")
         if stored["white_level"] not in range(1, FULL_WHITE + 1):
             raise ValueError(f"its images have the white level {stored['white_level']!r}")
         if (share := stored.get("centre_crop")) is not None and not 0 < share <= 1:
             raise ValueError(f"its images have the centre crop {share!r}")
-        return Decoding(white_level=stored["white_level"], centre_crop=share)
+        return dataclasses.replace(
+            _VERSIONS[stored["version"]], white_level=stored["white_level"], centre_crop=share
+        )
 
     def for_training(self, brightest: int = FULL_WHITE) -> "Decoding":
         """This version, for data whose 16-bit images reach that level.
@@ -56,17 +61,27 @@ class Decoding:
         """
         if self.version == FIRST.version:
             return FIRST
-        return Decoding(white_level=next(level for level in _WHITE_LEVELS if brightest <= level))
+        white = next(level for level in _WHITE_LEVELS if brightest <= level)
+        return dataclasses.replace(_VERSIONS[self.version], white_level=white)
 
     def for_predicting(self, has_own_images: bool) -> "Decoding":
-        """Mends the first version's faults where a model cannot have come to depend on them.
+        """Mends the earlier versions' faults where a model cannot have come to depend on them.
 
         A model that was trained on a user's own TIFFs may have learnt their negatives.
         """
         inverts = self.inverts_deep_tiffs or not has_own_images
-        return dataclasses.replace(self, always_rotates=True, inverts_deep_tiffs=inverts)
+        return dataclasses.replace(self, always_rotates=True, inverts_deep_tiffs=inverts, sifts_files=True)
 
 
 NEWEST = Decoding()
-# The first release's, with its faults, so that its runs still find their data.
-FIRST = Decoding(1, drafts_jpegs=False, always_rotates=False, inverts_deep_tiffs=False, refuses_doubts=False)
+# Those of the releases, with their faults, so that their runs still find their data.
+SECOND = Decoding(2, sifts_files=False)
+FIRST = dataclasses.replace(
+    SECOND,
+    version=1,
+    drafts_jpegs=False,
+    always_rotates=False,
+    inverts_deep_tiffs=False,
+    refuses_doubts=False,
+)
+_VERSIONS = {each.version: each for each in (FIRST, SECOND, NEWEST)}

@@ -77,15 +77,23 @@ def is_undecoded(picture: Image.Image) -> bool:
     )
 
 
-def content_of(picture: Image.Image) -> bytes:
+def content_of(picture: Image.Image, size: int = -1) -> bytes:
     assert isinstance(picture, ImageFile.ImageFile) and picture.fp
     picture.fp.seek(0)
-    return picture.fp.read()
+    return picture.fp.read(size)
 
 
 def tiff_tags(picture: Image.Image) -> Mapping[int, Any]:
     """Empty for any other kind of picture."""
     return getattr(picture, "tag_v2", None) or picture.info.get("tiff_tags", {})
+
+
+def is_raw_photo(picture: Image.Image) -> bool:
+    """Most cameras' raw files are TIFFs, of which Pillow would read only the preview."""
+    tags = tiff_tags(picture)
+    is_preview = tags.get(ExifTags.Base.NewSubfileType) == 1 and ExifTags.Base.SubIFDs in tags
+    is_canon = bool(tags) and is_undecoded(picture) and content_of(picture, 10).endswith(b"CR")
+    return is_preview or is_canon or ExifTags.Base.DNGVersion in tags
 
 
 def is_white_at_zero(tags: Mapping[int, Any]) -> bool:

@@ -29,7 +29,7 @@ def to_pixels(image: Original | Image.Image, size: int, decoding: Decoding = NEW
             # The draft's sides are rounded up. The box is the part of it that the whole image covers.
             _, box = picture.draft(None, (least, least)) or (None, None)
             return _from_draft(picture, box, size, Image.Resampling.BICUBIC)
-        return np.asarray(_decoded(picture, decoding).resize((size, size), Image.Resampling.BICUBIC))
+        return np.asarray(decoded(picture, decoding).resize((size, size), Image.Resampling.BICUBIC))
 
 
 def cut(
@@ -47,7 +47,7 @@ def cut(
                 scale = draft[1][2] / width if draft else 1
                 box = scale * left, scale * top, scale * right, scale * bottom
                 return _from_draft(picture, box, size, Image.Resampling.BILINEAR)
-        whole = _decoded(picture, decoding)
+        whole = decoded(picture, decoding)
         return np.asarray(whole.resize((size, size), Image.Resampling.BILINEAR, choose(*whole.size)))
 
 
@@ -62,7 +62,10 @@ def _from_draft(
     return np.asarray(pictures.turned(square, pictures.turn_of(jpeg)))
 
 
-def _decoded(picture: Image.Image, decoding: Decoding) -> Image.Image:
+def decoded(picture: Image.Image, decoding: Decoding) -> Image.Image:
+    """The whole picture, upright and in RGB."""
+    if decoding.sifts_files and pictures.is_raw_photo(picture):
+        raise ValueError("it is a camera's raw file, or another TIFF that starts with a preview")
     picture = levels.to_8_bits(picture, decoding)
     picture.load()  # This already turns a TIFF, and removes its tag.
     if decoding.always_rotates:

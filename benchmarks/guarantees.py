@@ -29,12 +29,21 @@ def measure(path: Path, args: argparse.Namespace) -> str:
         is_covered, wrong = sets[np.arange(len(labels)), labels], probabilities.argmax(axis=1) != labels
         fails = np.sum(wrong & accepted) > args.max_error * accepted.sum()
         by_class = np.bincount(labels, is_covered) / np.bincount(labels)
-        trials.append([is_covered.mean(), sets.sum(axis=1).mean(), fails, accepted.mean(), *by_class])
-    coverage, size, failures, accepted, *by_class = np.mean(trials, axis=0)
+        trials.append(
+            [
+                is_covered.mean(),
+                sets.sum(axis=1).mean(),
+                fails,
+                not accepted.any(),
+                accepted.mean(),
+                *by_class,
+            ]
+        )
+    coverage, size, failures, idle, accepted, *by_class = np.mean(trials, axis=0)
     error = np.std(trials, axis=0)[0] / np.sqrt(args.trials)
     return (
         f"| {path.stem} | {coverage:.2%} ± {100 * error:.2f} | {min(by_class):.2%} | {size:.2f} | "
-        f"{failures:.1%} | {accepted:.1%} |"
+        f"{failures:.1%} | {idle:.1%} | {accepted:.1%} |"
     )
 
 
@@ -48,8 +57,10 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--trials", type=int, default=1000)
     args = parser.parse_args()
-    print("| Model | Coverage | Of the worst class | Set size | Error bound fails | Accepted |")
-    print("| --- " * 6 + "|")
+    print(
+        "| Model | Coverage | Of the worst class | Set size | Error bound fails | All deferred | Accepted |"
+    )
+    print("| --- " * 7 + "|")
     for path in args.files:
         print(measure(path, args), flush=True)
 

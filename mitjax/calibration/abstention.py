@@ -1,8 +1,8 @@
 """A threshold of confidence at which the accepted rows keep to an error rate, with 95% confidence.
 
-This is Learn then Test (Angelopoulos et al., 2021) with a fixed sequence. One set of rows proposes falling
-thresholds. The other tests them in turn with an exact binomial test, and the first failure ends the search.
-A bad threshold can only be reached by passing the first bad one, so the whole search costs one test's 5%.
+This is Learn then Test (Angelopoulos et al., 2021) with the fallback procedure (Wiens, 2003). Falling
+thresholds get an exact binomial test in turn. Three of them each start with a third of the 5% risk. One that
+passes hands its risk on to the next, and one that fails loses it. So an unlucky mistake ends only one start.
 """
 
 import math
@@ -15,6 +15,8 @@ from mitjax.calibration.predictions import Rows, just_below
 CONFIDENCE = 0.95
 
 _CANDIDATES = 200
+# The shares of the rows that are accepted at each start.
+_STARTS = np.array([0.1, 0.4, 0.75])
 
 
 class AcceptRule(NamedTuple):
@@ -27,15 +29,27 @@ class AcceptRule(NamedTuple):
         return confidence >= (math.inf if self.threshold is None else self.threshold)
 
 
-def fit_threshold(proposing: Rows, testing: Rows, max_error: float) -> AcceptRule:
-    candidates = _sequence(proposing, max_error)
-    passed = np.logical_and.accumulate(_p_values(testing, candidates, max_error) <= 1 - CONFIDENCE)
-    return AcceptRule(max_error, float(candidates[passed][-1]) if passed[0] else None)
+def fit_threshold(rows: Rows, max_error: float) -> AcceptRule:
+    """The candidates and the starts follow from the confidences alone, and never from the labels."""
+    candidates, risk = _quantiles(rows), (1 - CONFIDENCE) / len(_STARTS)
+    accepted, _ = _counts(rows, candidates)
+    # No start is too early to pass. With very many rows, the first need not wait for a tenth of them.
+    least = accepted_rows_needed(max_error, risk)
+    counts = np.clip(_STARTS * len(rows.correct), least, [10 * least, math.inf, math.inf])
+    starts = np.searchsorted(accepted[:-1], counts)
+    threshold, level = None, 0.0
+    for index, p_value in enumerate(_p_values(rows, candidates, max_error)):
+        level += risk * np.sum(starts == index)
+        if level and p_value <= level:
+            threshold = float(candidates[index])
+        else:
+            level = 0.0
+    return AcceptRule(max_error, threshold)
 
 
-def accepted_rows_needed(max_error: float) -> int:
+def accepted_rows_needed(max_error: float, risk: float = 1 - CONFIDENCE) -> int:
     """The fewest accepted rows that prove the bound, if none of them is wrong."""
-    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_error))
+    return math.ceil(math.log(risk) / math.log1p(-max_error))
 
 
 def rows_needed(rows: Rows, max_error: float) -> int | None:
@@ -49,12 +63,6 @@ def rows_needed(rows: Rows, max_error: float) -> int | None:
     return math.ceil(
         np.min(np.maximum((spread / (max_error - error)) ** 2, accepted_rows_needed(max_error)) / share)
     )
-
-
-def _sequence(rows: Rows, max_error: float) -> np.ndarray:
-    """It starts at the threshold likeliest to pass. A higher one could fail for want of rows, and end it."""
-    candidates = _quantiles(rows)
-    return candidates[_p_values(rows, candidates, max_error).argmin() :]
 
 
 def _quantiles(rows: Rows) -> np.ndarray:

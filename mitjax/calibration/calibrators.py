@@ -33,6 +33,8 @@ class Calibrator(NamedTuple):
         warnings: (parameters, validation scores, labels) -> reasons to distrust that fit.
         is_valid: (parameters, number of classes) -> whether parameters from a file can be applied.
         auto_classes: With more classes it is too slow to cross-validate, and `auto` leaves it out.
+        can_overfit: Whether it can tell the mistakes of its own rows from the rest, so that only other rows
+            can test a threshold of confidence.
     """
 
     fit: Callable[[np.ndarray, np.ndarray], Any]
@@ -40,11 +42,14 @@ class Calibrator(NamedTuple):
     warnings: Callable[[Any, np.ndarray, np.ndarray], list[str]] = lambda *_: []
     is_valid: Callable[[Any, int], bool] = lambda *_: True
     auto_classes: float = math.inf
+    can_overfit: bool = True
 
 
 CALIBRATORS = {
-    "none": Calibrator(lambda *_: {}, lambda _, scores: log_softmax(scores)),
-    "temperature": Calibrator(temperature.fit, temperature.apply, temperature.warnings, temperature.is_valid),
+    "none": Calibrator(lambda *_: {}, lambda _, scores: log_softmax(scores), can_overfit=False),
+    "temperature": Calibrator(
+        temperature.fit, temperature.apply, temperature.warnings, temperature.is_valid, can_overfit=False
+    ),
     "vector": Calibrator(
         partial(structured.fit, is_matrix=False),
         structured.apply,

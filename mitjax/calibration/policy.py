@@ -1,6 +1,7 @@
 """A policy is all that turns scores into decisions: a calibrator, and rules for sets and for abstaining."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from mitjax.errors import UserError, unknown
 from mitjax.text import shortlist
 
 AUTO = "auto"
+
+_FEW_ROWS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +71,12 @@ def fit_policy(val: Predictions, options: PolicyOptions, class_names: Sequence[s
     if len(val) < 2:
         raise UserError("One validation row cannot both fit a calibrator and set a threshold. Give more.")
 
-    # The guarantees hold only for rows that neither fitted nor chose the calibrator.
+    # The other half is kept from the calibrator, to set the thresholds.
     order = np.random.default_rng(0).permutation(len(val))
     fitting, kept = val.take(order[: len(val) // 2]), val.take(order[len(val) // 2 :])
     policy = _fit_calibrator(fitting, options.method)
+    if options.max_error is not None and len(val) < _FEW_ROWS:
+        policy = _sparing_rows(policy, fitting, options.max_error)
     warnings = [*policy.warnings, *scarce]
     if options.coverage is not None:
         rows = val if options.method == "none" else kept
@@ -82,14 +87,13 @@ def fit_policy(val: Predictions, options: PolicyOptions, class_names: Sequence[s
         policy = policy._replace(set_rule=set_rule)
         warnings += _set_warnings(set_rule, rows, len(val), names)
     if options.max_error is not None:
-        proposing, testing = (part.calibrated_rows(policy.log_probabilities, 1) for part in (fitting, kept))
-        accept_rule = abstention.fit_threshold(proposing, testing, float(options.max_error))
+        rows = kept if CALIBRATORS[policy.method].can_overfit else val
+        accept_rule = abstention.fit_threshold(
+            rows.calibrated_rows(policy.log_probabilities, 1), float(options.max_error)
+        )
         policy = policy._replace(accept_rule=accept_rule)
         if accept_rule.threshold is None:
-            needed = abstention.rows_needed(
-                val.calibrated_rows(policy.log_probabilities, 1), accept_rule.max_error
-            )
-            warnings.append(_no_threshold(accept_rule.max_error, len(val), needed))
+            warnings.append(_no_threshold(policy, accept_rule.max_error, val, is_halved=rows is kept))
     return policy._replace(warnings=warnings)
 
 
@@ -127,6 +131,20 @@ def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
     return Policy(method, parameters, len(val), warnings=warnings, ranking=ranked)
 
 
+def _sparing_rows(policy: Policy, fitting: Predictions, max_error: float) -> Policy:
+    """A calibrator that can overfit halves the rows that test a threshold. `auto`'s must be worth that."""
+    if not (policy.ranking and CALIBRATORS[policy.method].can_overfit):
+        return policy
+    losses = policy.ranking.losses
+    ranking = Ranking({name: losses[name] for name in losses if not CALIBRATORS[name].can_overfit})
+    plain = _fit_calibrator(fitting, ranking.chosen())._replace(ranking=ranking)
+    needs, plain_needs = (
+        abstention.rows_needed(fitting.calibrated_rows(each.log_probabilities, 1), max_error) or math.inf
+        for each in (policy, plain)
+    )
+    return policy if 2 * needs <= plain_needs else plain
+
+
 def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[str]) -> list[str]:
     needed = conformal.rows_needed(rule.coverage)
     goal = f"A coverage of {100 * rule.coverage:g}% takes {needed:,} rows"
@@ -143,14 +161,16 @@ def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[
     ] * bool(short)
 
 
-def _no_threshold(max_error: float, n_val: int, needed: int | None) -> str:
-    least = abstention.accepted_rows_needed(max_error)
+def _no_threshold(policy: Policy, max_error: float, val: Predictions, is_halved: bool) -> str:
+    needed = abstention.rows_needed(val.calibrated_rows(policy.log_probabilities, 1), max_error)
     remedy = "Even the most confident rows err more often than that. Allow a larger error."
     if needed is not None:
-        amount = f"about {2 * needed:,}" if 2 * needed > n_val else "a few more"
-        remedy = f"This model needs {amount} and has {n_val:,}. Give more, or allow a larger error."
+        needed *= 1 + is_halved
+        amount = f"about {needed:,}" if needed > len(val) else "a few more"
+        remedy = f"This model needs {amount} and has {len(val):,}. Give more, or allow a larger error."
+        remedy += " A temperature needs half as many rows as this calibrator." * is_halved
     return (
         f"No threshold keeps the error to {100 * max_error:g}% with {abstention.CONFIDENCE:.0%} confidence, "
-        f"so every row is deferred. With no mistake at all it would take {least:,} accepted rows, from the "
-        f"half of the validation rows that sets the threshold: at least {2 * least:,} in all. {remedy}"
+        "so every row is deferred. With no mistake at all it would take "
+        f"{abstention.accepted_rows_needed(max_error):,} accepted rows. {remedy}"
     )

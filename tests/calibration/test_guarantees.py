@@ -64,10 +64,7 @@ def uniform_rows(random, count):
 
 def test_the_error_bound_fails_at_most_one_time_in_twenty_and_is_not_idle():
     random, trials = np.random.default_rng(0), 1000
-    rules = [
-        abstention.fit_threshold(uniform_rows(random, 1000), uniform_rows(random, 1000), 0.1)
-        for _ in range(trials)
-    ]
+    rules = [abstention.fit_threshold(uniform_rows(random, 1000), 0.1) for _ in range(trials)]
     accepted = np.array([0 if rule.threshold is None else 1 - rule.threshold for rule in rules])
     assert np.sum(0.15 * accepted > 0.1) <= binom.ppf(0.99, trials, 0.05)
     assert accepted.mean() > 0.45  # Knowing the truth, one could accept two thirds.
@@ -76,15 +73,28 @@ def test_the_error_bound_fails_at_most_one_time_in_twenty_and_is_not_idle():
 @pytest.mark.parametrize(("rows", "is_proved"), [(58, False), (59, True)])
 def test_five_percent_takes_59_rows_without_a_mistake(rows, is_proved):
     perfect = Rows(np.ones(rows, bool), np.linspace(0.5, 1, rows), 1)
-    assert (
-        abstention.fit_threshold(perfect, perfect, 0.05).accepts(perfect.confidence).tolist()
-        == [is_proved] * rows
-    )
+    assert abstention.fit_threshold(perfect, 0.05).accepts(perfect.confidence).tolist() == [is_proved] * rows
+
+
+def test_four_hundred_rows_nearly_always_give_a_threshold_that_holds():
+    logits, labels = simulate(40_000, signal=3.0)
+    confidence, wrong = softmax(logits, axis=1).max(axis=1), logits.argmax(axis=1) != labels
+    errors = []
+    for rows in np.split(np.arange(40_000), 100):
+        policy = fit_policy(from_logits(logits[rows], labels[rows]), PolicyOptions("none", max_error=0.05))
+        if (accepted := policy.accept_rule.accepts(confidence)).any():
+            errors.append(wrong[accepted].mean())
+    assert len(errors) >= 97 and np.sum(np.array(errors) > 0.05) <= binom.ppf(0.99, 100, 0.05)
+
+
+def test_mistakes_among_the_surest_rows_do_not_end_the_search():
+    correct = np.arange(400) < 394
+    assert abstention.fit_threshold(Rows(correct, np.linspace(0.5, 1, 400), 1), 0.05).threshold == 0
 
 
 def test_without_a_threshold_the_warning_says_what_would_give_one():
-    few = fit_policy(from_logits(*simulate(80, signal=9)), PolicyOptions("none", max_error=0.05))
-    assert "59 accepted rows" in few.warnings[-1] and "about 118" in few.warnings[-1]
+    few = fit_policy(from_logits(*simulate(50, signal=9)), PolicyOptions("none", max_error=0.05))
+    assert "59 accepted rows" in few.warnings[-1] and "about 59" in few.warnings[-1]
     hopeless = fit_policy(from_logits(*simulate(800, signal=0)), PolicyOptions("none", max_error=0.05))
     assert hopeless.accept_rule.threshold is None
     assert "Allow a larger error" in hopeless.warnings[-1]

@@ -31,9 +31,13 @@ class Recipe(NamedTuple):
     warmup: float = 0.0
     head: "Recipe | None" = None
 
-    def choices(self, config: ConfigDict, num_images: int, image_size: int) -> dict[str, Any]:
+    def choices(
+        self, config: ConfigDict, num_images: int, image_size: int, largest_batch: float = math.inf
+    ) -> dict[str, Any]:
         """A value for each key of the recipe, to suit those that `config` already has."""
         batch_size = config.batch_size or choose_batch_size(num_images)
+        while not config.batch_size and batch_size > max(largest_batch, 1):
+            batch_size //= 2
         fewest, most = self.epochs
         num_epochs = min(max(math.ceil(self.steps / max(1, num_images // batch_size)), fewest), most)
         optimizer = config.optimizer or self.optimizer

@@ -36,19 +36,29 @@ Batch = tuple[RawExamples, RawExamples]
 class Batches:
     """Shuffles once an epoch, and drops the epoch's last partial batch.
 
-    If `balanced`, an epoch is as long as ever, and holds each class equally often.
+    If `balanced`, an epoch is as long as ever, and holds each class equally often. With `among`, only the
+    images at those positions are drawn, and `pair` knows an image by its place among them.
     """
 
-    def __init__(self, train: Split, pair: Pair, batch_size: int, seed: int, balanced: bool = False) -> None:
+    def __init__(
+        self,
+        train: Split,
+        pair: Pair,
+        batch_size: int,
+        seed: int,
+        balanced: bool = False,
+        among: np.ndarray | None = None,
+    ) -> None:
         self._train, self._pair, self._batch_size, self._seed = train, pair, batch_size, seed
-        self._balanced = balanced
+        self._balanced, self._among = balanced, np.arange(len(train)) if among is None else among
         self._order = functools.lru_cache(2)(self._shuffle)  # Reading ahead reaches into the next epoch.
-        self.steps_per_epoch = len(train) // batch_size
+        self.steps_per_epoch = len(self._among) // batch_size
 
     def pairing(self, step: int) -> Pairing:
         epoch, position = divmod(step, self.steps_per_epoch)
         rows = self._order(epoch)[position * self._batch_size :][: self._batch_size]
-        return self._pair(np.random.default_rng([self._seed, _PAIRING_STREAM, step]), rows)
+        rows, a, b = self._pair(np.random.default_rng([self._seed, _PAIRING_STREAM, step]), rows)
+        return Pairing(self._among[rows], a, b)
 
     def read(self, step: int, share: Share) -> Batch:
         """Pairs the global batch, then reads only the pairs that `share` keeps."""
@@ -94,8 +104,9 @@ class Batches:
     def _shuffle(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self._seed, _ORDER_STREAM, epoch])
         if self._balanced:
-            return _balanced_order(self._train.labels, self.steps_per_epoch * self._batch_size, rng)
-        return rng.permutation(len(self._train))
+            labels = self._train.labels[self._among]
+            return _balanced_order(labels, self.steps_per_epoch * self._batch_size, rng)
+        return rng.permutation(len(self._among))
 
 
 def _balanced_order(labels: np.ndarray, length: int, rng: np.random.Generator) -> np.ndarray:

@@ -90,6 +90,10 @@ class Split:
     def without(self, positions: np.ndarray) -> "Split":
         return self.subset(np.delete(np.arange(len(self)), positions))
 
+    def positions_in(self, whole: "Split") -> np.ndarray:
+        """Of a subset of `whole`."""
+        return np.flatnonzero(np.isin(whole.rows, self.rows))
+
     def mean_image(self) -> np.ndarray:
         """On a scale of 0 to 1."""
         return self._total("image", lambda chunk: chunk.sum(0, dtype=np.int64)) / (255 * len(self))
@@ -118,6 +122,8 @@ def _count_levels(pixels: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """With `folds`, which gives each validation image's fold, those images are among the training images."""
+
     train: Split
     val: Split
     test: Split
@@ -131,6 +137,11 @@ class Dataset:
     def held_out(self) -> dict[str, Split]:
         """The sets that are evaluated when training ends, under their names in logits.npz."""
         return {"val": self.val, "test": self.test}
+
+    @property
+    def unseen(self) -> dict[str, Split]:
+        """Those of `held_out` that the served model does not train on."""
+        return self.held_out if self.folds is None else {"test": self.test}
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """One run to be made: from a config as the user gave it, through its folder, to its results."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import signal
@@ -9,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from mitjax import console
@@ -22,12 +24,14 @@ from mitjax.run_files import CHECKPOINTS, CONFIG, MODEL_CODE
 from mitjax.runs import folder_lock
 from mitjax.runs.final_config import checked, derive_from_data, derive_from_model, image_sizes
 from mitjax.runs.first_weights import loader
+from mitjax.runs.fold_logits import FoldLogits, fold_caveats
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import PACING_KEYS, default_workdir, describe, identity, inspect_folder
 from mitjax.runs.records import library_versions, write_logs, write_results
 from mitjax.runs.stored import StoredRun, stored_decoding
 from mitjax.runs.trained import Run
 from mitjax.training import clusters, hosts
+from mitjax.training.checkpoint_format import Progress
 from mitjax.training.checkpoints import Checkpoints
 from mitjax.training.devices import Devices
 from mitjax.training.loop import Loop
@@ -90,18 +94,37 @@ def run_experiment(
     if experiment.is_finished:
         console.status(f"The run in {folder} is finished.")
     else:
-        load = None if experiment.has_weights else loader(final, dataset.class_names)
+        folds = FoldLogits(folder, dataset)
+        missing = hosts.on_leader(folds.missing)
+        load = None if experiment.has_weights and not missing else loader(final, dataset.class_names)
         trainer = hosts.together(
             functools.partial(make_trainer, load_pretrained=load), final, dataset, devices
         )
         with _claimed(experiment):
             console.status(_announcement(final, trainer, folder))
+            for fold in missing:
+                folds.train(fold, trainer, hooks)
             checkpoints = Checkpoints(folder.path / CHECKPOINTS)
             loop = Loop(trainer, checkpoints, functools.partial(write_logs, folder), hooks)
             loop.run()
-            logits = loop.evaluate(dataset.held_out)
-            hosts.on_leader(write_results, folder, final, dataset, devices, loop.progress, logits)
+            logits = loop.evaluate(trainer.examples.unseen)
+            hosts.on_leader(_finish, experiment, folds, devices, loop.progress, logits)
     return Run(StoredRun(folder, hosts.on_leader(folder.read_results), hosts.on_leader(folder.read_config)))
+
+
+def _finish(
+    experiment: Experiment,
+    folds: FoldLogits,
+    devices: Devices,
+    progress: Progress,
+    logits: dict[str, np.ndarray],
+) -> None:
+    dataset = experiment.dataset
+    if dataset.folds is not None:
+        logits["val"], seconds = folds.joined()
+        progress.seconds += seconds
+        dataset = dataclasses.replace(dataset, caveats=[*dataset.caveats, *fold_caveats(dataset)])
+    write_results(experiment.folder, experiment.config, dataset, devices, progress, logits)
 
 
 def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: Devices) -> Experiment:
@@ -205,11 +228,13 @@ def _announcement(config: ConfigDict, trainer: Trainer, folder: RunFolder) -> st
     dataset, devices = trainer.dataset, trainer.devices.describe()
     height, width, _ = dataset.image_shape
     on_hosts = f" on {devices['hosts']} hosts" if devices["hosts"] > 1 else ""
+    sizes = f"{len(dataset.train):,} training, {len(dataset.val):,} validation"
+    if dataset.folds is not None:
+        sizes = f"{len(dataset.train):,} training ({len(dataset.val):,} in {config.data.folds} folds)"
     return (
         f"Run:     {folder}\n"
         f"Data:    {config.data.name}, {len(dataset.class_names)} classes, {height}×{width} pixels; "
-        f"{len(dataset.train):,} training, {len(dataset.val):,} validation "
-        f"and {len(dataset.test):,} test images\n"
+        f"{sizes} and {len(dataset.test):,} test images\n"
         f"Model:   {describe_model(config)}\n"
         f"Method:  {config.method.name}\n"
         f"Devices: {devices['count']} × {devices['kind']}{on_hosts}, {config.dtype}"

@@ -23,7 +23,9 @@ from mitjax.models.catalogue import NETWORKS, check_fits_in_memory, family_of
 from mitjax.models.family import Keys
 from mitjax.models.pretrained import keys_without_download, read_pretrained
 from mitjax.runs.first_weights import SourceRun, is_run
+from mitjax.training.features import has_fixed_features
 from mitjax.training.optimizers import OPTIMIZERS, SCHEDULES, check_optimizer
+from mitjax.training.trainer import fewest_training_images
 
 _NORMALISATION = ("data.mean", "data.std")
 _IMPLIED_BY_WEIGHTS = ("model.name", "model.width", "model.stem", "model.transformer", *_NORMALISATION)
@@ -45,6 +47,10 @@ def checked(given: ConfigDict) -> ConfigDict:
         _make_way_for_weights(config, edited)
     if config.model.function:
         _locate_function(config.model, origin.folder)
+    if config.data.folds:
+        if "data.val_size" in edited and origin.values and config.data.val_size is not None:
+            console.warn("A run with data.folds does not use data.val_size; ignoring it.")
+        config.data.val_size = None
     validate(config)
     _check_names(config)
     check_fits_in_memory(config.model)
@@ -205,7 +211,8 @@ def image_sizes(config: ConfigDict) -> SizeRange | None:
     return SizeRange(sides[0], sides[-1], sides.step) if sides else None
 
 
-def derive_from_data(config: ConfigDict, dataset: Dataset) -> None:
+def derive_from_data(config: ConfigDict, dataset: Dataset, as_released: bool = False) -> None:
+    """`as_released` chooses as the releases did, whose runs must still be found by their commands."""
     model, data, size = config.model, config.data, dataset.image_shape[0]
     family_of(model).check_side(model, size)
     data.val_size = len(dataset.val)
@@ -217,7 +224,10 @@ def derive_from_data(config: ConfigDict, dataset: Dataset) -> None:
     if model.pretrained and model.keep_head is None and is_run(model.pretrained):
         choices["model.keep_head"] = SourceRun(model.pretrained).has_classes(dataset.class_names)
     recipe = family_of(model).recipes.choose(model)
-    chosen = _fill(config, choices | recipe.choices(config, len(dataset.train), size))
+    choices |= recipe.choices(config, len(dataset.train), size, fewest_training_images(dataset))
+    if has_fixed_features(config) and not as_released:
+        choices["data.crop_padding"] = 0  # Without crops, the body runs only once for each image.
+    chosen = _fill(config, choices)
     if "learning_rate" in chosen and config.optimizer not in OPTIMIZERS_WITH_RATES:
         console.warn(f"The recipe has no rate for {config.optimizer}, and takes AdamW's. Set learning_rate.")
     if data.name == OWN_DATA:

@@ -68,6 +68,10 @@ class Checkpoints:
                     f"The checkpoint {self._folder}/{step} is damaged ({checkpoint_format.reason(error)})."
                 ) from error
 
+    def remove_all(self) -> None:
+        for name in filter(checkpoint_format.FOLDER_NAME.fullmatch, self._names()):
+            self._store.remove(name)
+
     def _remove_unusable(self, before: int) -> None:
         """Removes what is damaged or unfinished, which would otherwise push a good checkpoint out."""
         usable = set(self.steps()) - self._damaged

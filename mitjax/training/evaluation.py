@@ -68,12 +68,23 @@ def batches_of(predict: Predictor, split: Images) -> Iterator[Batch]:
 def logits_of_batches(
     predict: Predictor, batches: Iterable[Batch], on_images: Callable[[int], object] = lambda count: None
 ) -> np.ndarray:
-    done, total = [np.empty((0, predict.num_classes), np.float32)], 0
-    running: collections.deque[np.ndarray] = collections.deque()
+    done = [np.empty((0, predict.num_classes), np.float32)]
+    for logits in outputs_of_batches(predict, batches):
+        done.append(logits)
+        on_images(len(logits))
+    return np.concatenate(done)
+
+
+def outputs_of_batches(predict: Predictor, batches: Iterable[Batch]) -> Iterator[np.ndarray]:
+    running: collections.deque[tuple[jax.Array, int]] = collections.deque()
+
+    def oldest() -> np.ndarray:
+        outputs, count = running.popleft()
+        return np.asarray(predict.devices.fetch(outputs))[:count]
+
     for images, count in batches:
-        running.append(predict.classify(images))
-        total += count
-        on_images(count)
+        running.append((predict.classify(images), count))
         if len(running) > _BATCHES_IN_FLIGHT:
-            done.append(predict.devices.fetch(running.popleft()))
-    return np.concatenate([*done, *map(predict.devices.fetch, running)])[:total]
+            yield oldest()
+    while running:
+        yield oldest()

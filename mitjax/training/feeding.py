@@ -38,9 +38,10 @@ class Feeder:
         most = config.steps_per_call or _usual_steps_per_call(config, dataset, devices)
         self.steps_per_call = calls.choose_length(most, self._last_step, self._periods)
 
-        self._needed_bytes = (len(dataset.train) + len(dataset.val)) * math.prod(dataset.image_shape)
+        pixels, count = dataset.train.pixels, len(dataset.train) + len(dataset.unseen.get("val", ()))
+        self._needed_bytes = count * pixels[:1].nbytes if isinstance(pixels, np.ndarray) else math.inf
         # A CPU reads the mapped file as quickly as a copy, unless its steps are so small as to be grouped.
-        self._may_keep = not config.data.stream and (not devices.is_cpu or self.steps_per_call > 1)
+        self._may_keep = not devices.is_cpu or self.steps_per_call > 1
 
     @functools.cached_property
     def keeps_images(self) -> bool:
@@ -55,18 +56,23 @@ class Feeder:
         count = len(self._train)
         return self._devices.broadcast(self._train.images(np.arange(count)).reshape(count, -1))
 
-    def inputs_from(self, first_step: int) -> Generator[tuple[range, calls.Inputs], None, None]:
-        """The steps and the inputs of each call until the run ends. A thread prepares them ahead."""
+    def inputs_from(
+        self, first_step: int, batches: Batches | None = None
+    ) -> Generator[tuple[range, calls.Inputs], None, None]:
+        """The steps and the inputs of each call until the run ends. A thread prepares them ahead.
+
+        A fold gives `batches` of its own, which are drawn from the same images.
+        """
+        batches = batches or self._batches
         spans: Any = calls.spans(first_step, self._last_step, self.steps_per_call, self._periods)
-        batches = self._batches.read_from(first_step, self._last_step, self._devices.share)
+        read = batches.read_from(first_step, self._last_step, self._devices.share)
         keeps_images = self.keeps_images
 
         def load(steps: Any) -> tuple[range, calls.Inputs]:
-            return steps, self._put(
-                self._rows(steps) if keeps_images else _take(batches, len(steps)), len(steps)
-            )
+            batch = self._rows(batches, steps) if keeps_images else _take(read, len(steps))
+            return steps, self._put(batch, len(steps))
 
-        with contextlib.closing(batches):
+        with contextlib.closing(read):
             yield from prefetch(load, spans)
 
     def inputs_of_one_device(self) -> calls.Inputs:
@@ -76,8 +82,8 @@ class Feeder:
         )
         return calls.Inputs(*batch, np.int32(1))
 
-    def _rows(self, steps: range) -> Batch:
-        pairings = list(map(self._batches.pairing, steps))
+    def _rows(self, batches: Batches, steps: range) -> Batch:
+        pairings = list(map(batches.pairing, steps))
         all_rows = np.stack([pairing.rows for pairing in pairings], 1)
 
         def side(positions: Sequence[np.ndarray]) -> RawExamples:

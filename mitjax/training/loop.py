@@ -69,7 +69,10 @@ class _Writer:
 
 
 class Loop:
-    """Trains from the newest checkpoint to the end. Every host takes the same path through it."""
+    """Trains from the newest checkpoint to the end. Every host takes the same path through it.
+
+    `fold` is the title of a model that is trained only for its logits, and so is not saved at its end.
+    """
 
     _bundles: Bundles
 
@@ -79,7 +82,9 @@ class Loop:
         checkpoints: Checkpoints,
         write_logs: Callable[[Progress], None],
         hooks: Hooks,
+        fold: str | None = None,
     ) -> None:
+        self._fold, self._in_fold = fold, f" in {fold}" if fold else ""
         self._trainer, self._devices, self._config = trainer, trainer.devices, trainer.config
         self._checkpoints, self._write_logs, self._hooks = checkpoints, write_logs, hooks
         self._writer, self._learning_rate = _Writer(), jax.jit(trainer.schedule)
@@ -88,13 +93,14 @@ class Loop:
         self._agreed = Votes()
         self._restore()
         self._counted_at = self._saved_at = time.monotonic()
+        trainer.compute_features(self._bundles)
 
     def run(self) -> None:
-        total = self._trainer.total_steps
+        total, feeder = self._trainer.total_steps, self._trainer.feeder
         with (
             StopRequest(self._hooks.stop_signals) as stop,
             self._writer,
-            contextlib.closing(self._trainer.feeder.inputs_from(self.progress.step)) as calls,
+            contextlib.closing(feeder.inputs_from(self.progress.step, self._trainer.batches)) as calls,
             console.progress_bar(total=total, initial=self.progress.step, unit="step", smoothing=0.02) as bar,
             contextlib.ExitStack() as once_compiled,
         ):
@@ -112,13 +118,14 @@ class Loop:
                 bar.update(len(steps))
                 if self._agreed.stop_signal:
                     break
-            self._save()
+            if not self._fold or any(hosts.gather(stop.signal_number)):
+                self._save()
             self._finish_writing()
             number = max(hosts.gather(stop.signal_number))
         if number:
             raise Interrupted(
                 f"Stopped by {signal.Signals(number).name} and saved at step {self.progress.step:,} "
-                f"of {total:,}. Run the same command again to resume.",
+                f"of {total:,}{self._in_fold}. Run the same command again to resume.",
                 number,
             )
 
@@ -135,7 +142,8 @@ class Loop:
         self._begun_save = self._saved_step = self.progress.step if was_found else None
         self._bundles = self._devices.replicate(hosts.from_leader(self._trainer.bundles_of(state)))
         if was_found:
-            console.status(f"Resuming from step {self.progress.step:,} of {self._trainer.total_steps:,}.")
+            total = self._trainer.total_steps
+            console.status(f"Resuming from step {self.progress.step:,} of {total:,}{self._in_fold}.")
 
     def _votes(self, stop: StopRequest) -> Votes:
         is_timed = self._config.checkpoint_every_steps is None
@@ -171,7 +179,7 @@ class Loop:
     def _finish_epoch(self) -> None:
         progress, epoch = self.progress, len(self.progress.history) + 1
         is_due = epoch % self._config.validate_every_epochs == 0 or epoch == self._config.num_epochs
-        rows = self._validate() if is_due and len(self._trainer.dataset.val) else None
+        rows = self._validate() if is_due and self._trainer.dataset.unseen.get("val") else None
         self._count_time()
         progress.history.append(
             {
@@ -196,7 +204,7 @@ class Loop:
                 raise
 
     def _validate(self) -> Rows:
-        val, predict = self._trainer.dataset.val, self._predictor()
+        val, predict = self._trainer.examples.val, self._predictor()
         if self._trainer.feeder.keeps_images and not self._validation_batches:
             self._validation_batches = list(batches_of(predict, val))
         logits = logits_of_batches(predict, self._validation_batches or batches_of(predict, val))
@@ -262,7 +270,7 @@ class Loop:
 
     def _status(self) -> str:
         history, epochs = self.progress.history, self._trainer.total_steps // self._trainer.steps_per_epoch
-        status = f"epoch {min(len(history) + 1, epochs)}/{epochs}"
+        status = self._fold or f"epoch {min(len(history) + 1, epochs)}/{epochs}"
         if history:
             status += f", loss {history[-1]['train_loss']:.3f}"
             accuracies = (
@@ -274,7 +282,8 @@ class Loop:
     def _diverged(self, symptom: str) -> RunError:
         self._finish_writing()
         return RunError(
-            f"{symptom} at step {self.progress.step:,}: training diverged. {self._what_is_kept()}\n"
+            f"{symptom} at step {self.progress.step:,}{self._in_fold}: training diverged. "
+            f"{self._what_is_kept()}\n"
             "Start a new run with a lower learning_rate, or with dtype=float32 or a larger method.margin."
         )
 

@@ -141,14 +141,14 @@ def _averaged(average: Weights, newest: Weights, decay: float, count: jax.Array)
     return jax.tree.map(moved, average, newest)
 
 
-def make_step(update: Update, preprocessing: Preprocessing, num_classes: int) -> Step:
+def make_step(update: Update, augment: Callable[..., jax.Array], num_classes: int) -> Step:
     """The whole step: augments raw pixels, at random by (seed, step), then updates."""
 
     def step(
         state: TrainState, batch: tuple[RawExamples, RawExamples], draws: Any
     ) -> tuple[TrainState, jax.Array]:
         key = _key(state.seed, state.step, _AUGMENT)
-        a, b = (preprocessing.augment(key, side.images, side.positions) for side in batch)
+        a, b = (augment(key, side.images, side.positions) for side in batch)
         ya, yb = (jax.nn.one_hot(side.labels, num_classes) for side in batch)
         return update(state, Pairs(a, b, ya, yb), draws)
 

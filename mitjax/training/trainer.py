@@ -1,5 +1,7 @@
 """Puts a config's model, method and optimiser together, and maps their step over the devices."""
 
+import copy
+import dataclasses
 import functools
 import gc
 import math
@@ -16,7 +18,7 @@ from mitjax.data.augmentation import Preprocessing
 from mitjax.data.batches import Batches
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
-from mitjax.methods.interface import Setting, stages_of
+from mitjax.methods.interface import Pair, Setting, stages_of
 from mitjax.methods.presets import find_preset
 from mitjax.models.catalogue import LoadPretrained, build_model
 from mitjax.models.frozen import parameters_of_head
@@ -24,6 +26,7 @@ from mitjax.training import calls, step
 from mitjax.training.bundles import Bundles, Bundling
 from mitjax.training.devices import Devices
 from mitjax.training.evaluation import Predictor, map_classify
+from mitjax.training.features import Features, has_fixed_features, on_head, run_body
 from mitjax.training.feeding import Feeder
 from mitjax.training.optimizers import make_optimizer, make_schedule, with_head_rate
 
@@ -39,10 +42,15 @@ class Programs(NamedTuple):
     train: Callable[..., tuple[Bundles, calls.Report]]
     draw: Callable[..., Any]
     classify: Callable[[Bundles, jax.Array], jax.Array]
+    body: Callable[[Bundles, jax.Array], jax.Array]
 
 
 class Trainer:
-    """Everything that a run computes with. It holds no progress, and touches no file of the run."""
+    """Everything that a run computes with. It holds no progress, and touches no file of the run.
+
+    Attributes:
+        examples: What the steps and `predictor` take: `dataset`, or a frozen body's features of it.
+    """
 
     def __init__(
         self,
@@ -58,45 +66,52 @@ class Trainer:
             _check_suits_data(config, dataset)
         preprocessing = Preprocessing.from_config(config.data)
         model = build_model(config, num_classes, load_pretrained=load_pretrained)
-        method = find_preset(config.method.name).build(
-            Setting(
-                alpha=config.method.alpha or 0.0,
-                margin=config.method.margin or 0.0,
-                smoothing=config.method.smoothing or 0.0,
-                labels=dataset.train.labels,
-                num_classes=num_classes,
-                num_stages=len(stages_of(model)),
-                mean_image=lambda: np.asarray(preprocessing.normalize(255 * dataset.train.mean_image())),
-                options=options_of(config, "method"),
-            )
+        self._setting = Setting(
+            alpha=config.method.alpha or 0.0,
+            margin=config.method.margin or 0.0,
+            smoothing=config.method.smoothing or 0.0,
+            labels=dataset.train.labels,
+            num_classes=num_classes,
+            num_stages=len(stages_of(model)),
+            mean_image=lambda: np.asarray(preprocessing.normalize(255 * dataset.train.mean_image())),
+            options=options_of(config, "method"),
         )
+        method = find_preset(config.method.name).build(self._setting)
 
         if hasattr(model, "start_from") and not config.model.pretrained:
             model.start_from(preprocessing.normalize(_sample(dataset)))
 
-        batches = Batches(dataset.train, method.pair, config.batch_size, config.seed, config.data.balanced)
-        self.steps_per_epoch = batches.steps_per_epoch
+        self.skeleton, weights = step.split_model(model)
+        augment, classify = preprocessing.augment, step.make_classify(self.skeleton, preprocessing)
+        self.features, self.examples = None, dataset
+        if config.num_epochs and has_fixed_features(config):
+            self.features = Features.find(dataset, self.skeleton, preprocessing, weights)
+        if self.features:
+            self.examples, method = self.features.dataset, on_head(method)
+            augment, classify = self.features.as_given, self.features.classify
+
+        self.batches = self._batches(method.pair)
+        self.steps_per_epoch = self.batches.steps_per_epoch
         self.total_steps = config.num_epochs * self.steps_per_epoch
         if self.total_steps:
-            self.pairs_per_step = len(batches.pairing(0).a)
+            self.pairs_per_step = len(self.batches.pairing(0).a)
             check_batch_fills_devices(config.batch_size, len(devices), self.pairs_per_step)
-        self.feeder = Feeder(config, dataset, batches, devices)
+        self.feeder = Feeder(config, self.examples, self.batches, devices)
 
         self.schedule = make_schedule(config, self.total_steps)
         optimizer = make_optimizer(config, self.schedule)
         if config.head_learning_rate:
             head = parameters_of_head(model, dataset.image_shape[0], "head_learning_rate")
             optimizer = with_head_rate(optimizer, head, config.head_learning_rate / config.learning_rate)
-        self.skeleton, weights = step.split_model(model)
         state = step.initial_state(weights, optimizer, config.seed, config.ema)
         bundling = Bundling(state, for_gpu=devices.tuning.for_gpu)
         self._initial_state: list[step.TrainState] = [state]
         self.bundles_of, self.state_of = bundling.pack, bundling.unpack
 
         update = step.make_update(self.skeleton, optimizer, method, devices.tuning, ema=config.ema)
-        train_step, length = step.make_step(update, preprocessing, num_classes), self.feeder.steps_per_call
-        call = calls.make_call(train_step, bundling, length, dataset.image_shape)
-        classify = step.make_classify(self.skeleton, preprocessing)
+        train_step, length = step.make_step(update, augment, num_classes), self.feeder.steps_per_call
+        call = calls.make_call(train_step, bundling, length, self.examples.image_shape)
+        body = functools.partial(run_body, self.skeleton, preprocessing)
         self._mapped_call = devices.map(call, donate_state=True)
         self._draw_table = calls.make_draw_table(method, length)
         self.compiler_options = devices.step_options(config.one_cuda_graph)
@@ -104,8 +119,27 @@ class Trainer:
             devices.with_options(self._mapped_call, self.compiler_options),
             devices.map(self._draw_table),
             map_classify(lambda held, images: classify(bundling.unpack(held).weights, images), devices),
+            map_classify(lambda held, images: body(bundling.unpack(held).weights, images), devices),
         )
         self._table: tuple[int, Any] | None = None
+
+    def without(self, positions: np.ndarray) -> "Trainer":
+        """For a fold, which never draws the training images at `positions`.
+
+        It takes as many steps as the whole, from the same weights. So it runs the same compiled step, and its
+        logits have the scale of the served model's.
+        """
+        fold, among = copy.copy(self), np.delete(np.arange(len(self.dataset.train)), positions)
+        setting = dataclasses.replace(self._setting, labels=self._setting.labels[among])
+        fold.batches = self._batches(find_preset(self.config.method.name).build(setting).pair, among)
+        fold._initial_state = list(self._initial_state)
+        return fold
+
+    def compute_features(self, held: Bundles) -> None:
+        """Call before the first step. `held` gives the body, which a resumed run has from its checkpoint."""
+        if self.features:
+            body, size = functools.partial(self.programs.body, held), self._largest_batch()
+            self.features.fill(Predictor(body, self.devices, min(size, len(self.dataset.train)), 0))
 
     def take_initial_state(self) -> step.TrainState:
         """The state before the first step. It is handed over, so that no copy of it stays behind."""
@@ -133,11 +167,17 @@ class Trainer:
         inputs, votes = self.feeder.inputs_of_one_device(), np.array(calls.Votes(), np.int32)
         return self.devices.lower(self._mapped_call, held, None, inputs, table, votes)
 
-    def _evaluation_batch(self) -> int:
+    def _batches(self, pair: Pair, among: np.ndarray | None = None) -> Batches:
+        config = self.config
+        return Batches(self.examples.train, pair, config.batch_size, config.seed, config.data.balanced, among)
+
+    def _largest_batch(self) -> int:
         """Evaluation keeps no activations, so it has room for more images than a step."""
         pixels = _EVALUATED_PIXELS_ON_A_CPU if self.devices.is_cpu else _EVALUATED_PIXELS
-        largest = len(self.devices) * max(1, pixels // math.prod(self.dataset.image_shape[:2]))
-        count = max(len(self.dataset.val), 1)
+        return len(self.devices) * max(1, pixels // math.prod(self.dataset.image_shape[:2]))
+
+    def _evaluation_batch(self) -> int:
+        largest, count = self._largest_batch(), max(len(self.dataset.val) // (self.config.data.folds or 1), 1)
         even = math.ceil(count / math.ceil(count / largest))
         return max(even, min(self.config.batch_size, len(self.dataset.train)))
 
@@ -184,12 +224,22 @@ def check_batch_fills_devices(batch_size: int, num_devices: int, num_pairs: int 
         )
 
 
+def fewest_training_images(dataset: Dataset) -> int:
+    """Of any model that the run trains."""
+    return len(dataset.train) - (0 if dataset.folds is None else int(np.bincount(dataset.folds).max()))
+
+
 def _check_suits_data(config: ConfigDict, dataset: Dataset) -> None:
     count, side = len(dataset.train), dataset.image_shape[0]
     if config.batch_size > count:
         raise UserError(
             f"batch_size={config.batch_size} is more than the {count:,} training images. "
             "Lower it, or train on more images: raise data.train_limit or lower data.val_size."
+        )
+    if config.batch_size > (fewest := fewest_training_images(dataset)):
+        raise UserError(
+            f"batch_size={config.batch_size} is more than the {fewest:,} images that are left for training "
+            "when the largest fold is held out. Lower it, or raise data.folds."
         )
     if config.num_epochs * (count // config.batch_size) > _MAX_STEPS:
         raise UserError(f"A run can take at most {_MAX_STEPS:,} steps. Lower num_epochs or raise batch_size.")

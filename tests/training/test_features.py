@@ -1,0 +1,96 @@
+"""A frozen body runs once, and that gives the model which running it at every step gives."""
+
+import numpy as np
+import pytest
+
+from mitjax.runs.experiment import run_experiment
+from mitjax.runs.trained import open_run
+from mitjax.training import trainer as trainers
+from mitjax.training.process import Hooks
+from tests.training import runs
+
+OWN_MODEL = """
+import jax
+from flax import nnx
+
+class Net(nnx.Module):
+    def __init__(self, num_classes, rngs, noise=0.0):
+        self.first, self.norm = nnx.Conv(3, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.drop, self.fc = nnx.Dropout(0.2, rngs=rngs), nnx.Linear(256, num_classes, rngs=rngs)
+        self.noise, self.rngs = noise, rngs.fork()
+
+    def body(self, x):
+        x = self.first(x)
+        return x + self.noise * jax.random.normal(self.rngs(), x.shape) if self.noise else x
+
+    @property
+    def stages(self):
+        return [self.body, lambda x: self.fc(self.drop(self.norm(x)).reshape(len(x), -1))]
+"""
+FROZEN = {"model.freeze": True, "data.flip": False, "data.crop_padding": 0, "num_epochs": 2}
+FROZEN |= {"data.train_limit": 64, "learning_rate": 0.05, "checkpoint_every_steps": 0}
+VIT = {"model.name": "dinov2", "model.width": 8, "model.transformer": "depth=1,heads=2,patch=4"}
+
+
+@pytest.fixture
+def own_model(tmp_path):
+    (tmp_path / "net.py").write_text(OWN_MODEL)
+    return {"model.function": f"{tmp_path}/net.py:Net"}
+
+
+def train(workdir, changes, preset="erm", on_epoch=None):
+    """Returns the run's trainer."""
+    made = []
+
+    def make(*arguments, **options):
+        made.append(trainers.Trainer(*arguments, **options))
+        return made[0]
+
+    run_experiment(runs.tiny_config(preset, FROZEN | changes), workdir, Hooks(on_epoch=on_epoch), None, make)
+    return made[0]
+
+
+@pytest.mark.parametrize("network", ["resnet", "dinov2", "own"])
+def test_it_gives_the_model_of_the_plain_path(network, own_model, tmp_path, monkeypatch):
+    changes = {"resnet": {}, "dinov2": VIT, "own": own_model}[network]
+    trainer = train(tmp_path / "once", changes)
+    assert trainer.examples.image_shape == {"resnet": (1, 1, 16), "dinov2": (2, 8), "own": (8, 8, 4)}[network]
+    monkeypatch.setattr(trainers, "has_fixed_features", lambda config: False)
+    assert train(tmp_path / "plain", changes).features is None
+
+    np.testing.assert_allclose(runs.logits(tmp_path / "once"), runs.logits(tmp_path / "plain"), atol=1e-4)
+    images = trainer.dataset.test.images(np.arange(8))
+    np.testing.assert_allclose(
+        open_run(tmp_path / "once").logits(images), runs.logits(tmp_path / "once")[21:29], atol=1e-4
+    )
+
+
+def test_a_stopped_run_resumes_to_the_same_bits(own_model, tmp_path):
+    def stop(line):
+        raise KeyboardInterrupt
+
+    train(tmp_path / "whole", own_model)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "stopped", own_model, on_epoch=stop)
+    train(tmp_path / "stopped", own_model)
+    runs.assert_identical(tmp_path / "stopped", tmp_path / "whole")
+
+
+def test_a_body_that_draws_at_random_runs_at_every_step(own_model, tmp_path):
+    assert train(tmp_path / "run", own_model | {"model.noise": 0.1}).features is None
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("mit_l", {}),
+        ("mixup_1.0", {}),
+        ("erm", {"data.flip": True}),
+        ("erm", {"data.crop_padding": 1}),
+        ("erm", {"data.min_crop_area": 0.5}),
+        ("erm", {"model.freeze": False}),
+    ],
+)
+def test_features_that_change_are_not_kept(preset, changes):
+    assert trainers.has_fixed_features(runs.tiny_config("erm", FROZEN))
+    assert not trainers.has_fixed_features(runs.tiny_config(preset, FROZEN | changes))

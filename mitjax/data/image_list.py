@@ -118,6 +118,8 @@ class ImageList:
             lines.append(f"  and {len(faults) - _MAX_LISTED:,} more")
         count = "1 image" if len(faults) == 1 else f"{len(faults):,} images"
         remedy = "Remove these files, or save them again as JPEG or PNG, and run the same command again."
+        if any(isinstance(error, pictures.MissingCodecs) for error in faults.values()):
+            remedy = "Install that library: pip install imagecodecs"
         return UnreadableImages("\n".join([f"{count} cannot be read:", *lines, remedy]))
 
 

@@ -55,8 +55,8 @@ def long_axes(shape: Sequence[Any]) -> list[int]:
 
 
 def stored_type(dtype: Any) -> np.dtype:
-    """Runtimes have kernels for few types, so the narrow ones are widened."""
-    if dtype in (np.bool_, np.float64):
+    """Runtimes have kernels for few types, so all floats are float32, and all integers int64."""
+    if dtype == np.bool_:
         return np.dtype(dtype)
     for kind, wide in ((jnp.floating, np.float32), (jnp.integer, np.int64)):
         if jnp.issubdtype(dtype, kind):

@@ -1,6 +1,7 @@
 """A run's network in float32, and the facts that whoever serves it must know."""
 
 import copy
+import dataclasses
 from typing import Any
 
 import jax
@@ -12,7 +13,10 @@ from mitjax.version import __version__
 
 FORMAT, FORMAT_VERSION = "mitjax export", 1
 
-_TO_RGB = "Apply the EXIF rotation, put transparent parts on white and convert to 8-bit RGB."
+_TO_RGB = (
+    "Apply the EXIF rotation, multiply 16-bit levels by 255 / {white}, put transparent parts on white and "
+    "convert to 8-bit RGB."
+)
 _STRETCH = (
     "Then stretch the whole image to {size}x{size} pixels with Pillow's bicubic filter, without cropping."
 )
@@ -36,15 +40,18 @@ def float32_network(run: Run) -> tuple[step.Skeleton, step.Weights]:
 
 def description(run: Run) -> dict[str, Any]:
     """What both formats store beside the weights. Keys that do not apply are left out."""
-    policy, share = run.calibrator.policy, run.decoding.centre_crop
+    policy, share, white = run.calibrator.policy, run.decoding.centre_crop, run.decoding.white_level
     facts = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "mitjax_version": __version__,
         "class_names": run.class_names,
         "image_size": run.image_size,
-        "resize": f"{_TO_RGB} {_CROP if share else _STRETCH}".format(size=run.image_size, share=share),
-        "white_level": run.decoding.white_level,
+        "resize": f"{_TO_RGB} {_CROP if share else _STRETCH}".format(
+            size=run.image_size, share=share, white=white
+        ),
+        "white_level": white,
+        "decoding": dataclasses.asdict(run.decoding),
         "calibrator": policy.method,
         "warnings": run.warnings,
     }

@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from mitjax.errors import UserError
 from mitjax.export.network import FORMAT, description, float32_network
+from mitjax.images.decoding import FULL_WHITE, Decoding
 from mitjax.models import hub
 from mitjax.models.cards import Classifier
 from mitjax.models.catalogue import export_network
@@ -52,19 +53,23 @@ def claim(outputs: Outputs, weights: Output, run: StoredRun) -> ExportFiles:
     )
 
 
-def write(files: ExportFiles, run: Run) -> str | None:
+def write(files: ExportFiles, run: Run) -> list[str]:
     """Returns what a reader of the files must be warned of."""
     config, (skeleton, weights) = run.stored.config, float32_network(run)
     classifier = Classifier(
         run.class_names, run.image_size, run.decoding.centre_crop, config.data.mean, config.data.std
     )
     layout = export_network(skeleton.for_evaluation(*weights), config, classifier)
+    obstacle = _obstacle(run.decoding)
+    preprocessor = None if obstacle else layout.preprocessor
     ours = description(run) | {
+        "mean": list(config.data.mean),
+        "std": list(config.data.std),
         "weights": files.weights.path.name,
         **layout.card.get("mitjax", {}),
         "calibrator_file": json.loads(run.calibrator.to_text()),
     }
-    descriptions = {files.card: layout.card | {"mitjax": ours}, files.preprocessor: layout.preprocessor}
+    descriptions = {files.card: layout.card | {"mitjax": ours}, files.preprocessor: preprocessor}
     # None of the files changes until all are written.
     with contextlib.ExitStack() as written:
         for file, content in descriptions.items():
@@ -74,6 +79,20 @@ def write(files: ExportFiles, run: Run) -> str | None:
                 stream.flush()
         tensors = safetensors.numpy.save(layout.tensors, {"format": "pt"})
         written.enter_context(files.weights.open()).write(tensors)
-    if not layout.preprocessor:  # An earlier export's would describe other weights.
+    if not preprocessor:  # An earlier export's would describe other weights.
         files.preprocessor.path.unlink(missing_ok=True)
-    return layout.warning
+    warnings = [layout.warning] if layout.warning else []
+    if obstacle:
+        outcome = f"So no {hub.PREPROCESSOR} was written. " if layout.preprocessor else ""
+        warnings.append(
+            f"The run {obstacle}, which neither timm's nor Transformers' preprocessing can do. {outcome}"
+            "Prepare images as `mitjax.resize` in config.json says, or export to ONNX with --script."
+        )
+    return warnings
+
+
+def _obstacle(decoding: Decoding) -> str | None:
+    """What keeps another library from reading even plain images of the run's kind as the run does."""
+    if decoding.white_level < FULL_WHITE:
+        return f"scales 16-bit images so that {decoding.white_level:,} is white"
+    return "crops large images and leaves small ones whole" if decoding.centre_crop else None

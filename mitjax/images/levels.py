@@ -81,14 +81,12 @@ def _has_deep_colour(picture: Image.Image) -> bool:
 
 def _colour_and_alpha(picture: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
     """All 16 bits, as the file has them: not yet upright."""
-    import imagecodecs  # Few images need it.
-
     assert isinstance(picture, ImageFile.ImageFile)
     content = pictures.content_of(picture)
     if picture.format == "PPM":  # After its header, it is a bare array.
         shape = picture.height, picture.width, 3
         levels = np.frombuffer(content, ">u2", np.prod(shape), picture.tile[0].offset).reshape(shape)
     else:
-        levels = (imagecodecs.png_decode if picture.format == "PNG" else imagecodecs.tiff_decode)(content)
+        levels = pictures.deep_levels(content)
     colour = levels[..., 0] if levels.shape[2] == 2 else levels[..., :3]
     return colour, levels[..., -1] if picture.mode == "RGBA" else None

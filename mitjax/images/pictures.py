@@ -41,6 +41,10 @@ class TooLarge(ValueError):
         super().__init__(f"{size} pixels, past the limit of {MAX_PIXELS:,}")
 
 
+class MissingCodecs(ValueError):
+    pass
+
+
 @contextlib.contextmanager
 def opened(image: Original | Image.Image) -> Iterator[Image.Image]:
     """Pillow decodes the pixels only once they are asked for. How it does so is the block's to change."""
@@ -86,6 +90,15 @@ def content_of(picture: Image.Image, size: int = -1) -> bytes:
 def tiff_tags(picture: Image.Image) -> Mapping[int, Any]:
     """Empty for any other kind of picture."""
     return getattr(picture, "tag_v2", None) or picture.info.get("tiff_tags", {})
+
+
+def deep_levels(content: bytes) -> np.ndarray:
+    """All bits of a PNG or a TIFF."""
+    try:
+        import imagecodecs  # Few images need it, so a server may lack it.
+    except ImportError as error:
+        raise MissingCodecs("its 16-bit levels need the library imagecodecs") from error
+    return (imagecodecs.png_decode if content.startswith(b"\x89PNG") else imagecodecs.tiff_decode)(content)
 
 
 def is_raw_photo(picture: Image.Image) -> bool:
@@ -191,11 +204,9 @@ def _deep_negative(head: bytes, file: IO[bytes]) -> Image.Image | None:
     tags.load(file)
     if not is_white_at_zero(tags) or tags.get(ExifTags.Base.BitsPerSample) not in ((12,), (16,), (32,)):
         return None
-    from imagecodecs import tiff_decode
-
     _check_size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
     file.seek(0)
-    picture = Image.fromarray(tiff_decode(file.read()))
+    picture = Image.fromarray(deep_levels(file.read()))
     picture.info["tiff_tags"] = tags
     return turned(picture, _TURNS.get(tags.get(ExifTags.Base.Orientation, 1)))
 

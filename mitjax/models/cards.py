@@ -118,6 +118,8 @@ class Card(NamedTuple):
 
     def _of_transformers(self, usual: Normalisation) -> tuple[tuple[Any, Any], Normalisation]:
         given = self.files.read_json(hub.PREPROCESSOR)
+        if not given and self.exported_file:  # Not every export has a processor.
+            return (self.settings["mitjax"].get("mean"), self.settings["mitjax"].get("std")), usual
         check(given, {"do_rescale": [True]}, _HARMLESS_IN_PREPROCESSORS)
         if (factor := given.get("rescale_factor")) is not None and not abs(255 * factor - 1) < 1e-4:
             raise Unfollowed(f"rescale_factor is {factor}, and not 1/255")
@@ -179,12 +181,13 @@ class Classifier(NamedTuple):
         }
 
     def transformers_preprocessor(self) -> dict[str, Any]:
-        square, share = {"height": self.image_size, "width": self.image_size}, self.centre_crop
+        """For a run that stretches whole images. No processor can crop as a run does."""
+        square = {"height": self.image_size, "width": self.image_size}
         return {
             "image_processor_type": "BitImageProcessor",
-            "size": {"shortest_edge": round(self.image_size / share)} if share else square,
-            "resample": int(Image.Resampling.BILINEAR if share else Image.Resampling.BICUBIC),
-            "do_center_crop": bool(share),
+            "size": square,
+            "resample": int(Image.Resampling.BICUBIC),
+            "do_center_crop": False,
             "crop_size": square,
             "image_mean": list(self.mean),
             "image_std": list(self.std),

@@ -79,3 +79,18 @@ def test_another_models_preprocessor_is_not_replaced(tmp_path, capsys):
         capsys, "export", run_of("vit", tmp_path), "--out", tmp_path / "model.safetensors"
     )
     assert status == 2 and "preprocessor_config.json belongs to something else" in said
+
+
+@pytest.mark.parametrize("decoding", [{"centre_crop": 0.875}, {"white_level": 4095}])
+def test_no_processor_is_written_that_would_disagree_with_the_run(decoding, tmp_path, capsys):
+    run, out = run_of("vit", tmp_path), tmp_path / "out"
+    run_command(capsys, "export", run, "--out", out / "model.safetensors")
+    assert (out / "preprocessor_config.json").exists()
+    stored = json.loads((run / "config.json").read_text())
+    stored["data_summary"]["decoding"] = {"version": 2, "white_level": 65535} | decoding
+    (run / "config.json").write_text(json.dumps(stored))
+    status, _, said = run_command(capsys, "export", run, "--out", out / "model.safetensors")
+    assert status == 0 and "no preprocessor_config.json was written" in said
+    assert not (out / "preprocessor_config.json").exists()
+    weights = read_pretrained(str(out))
+    assert (list(weights.mean), list(weights.std)) == (MEAN, STD)

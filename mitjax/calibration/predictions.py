@@ -40,6 +40,8 @@ class Rows(NamedTuple):
     predicted: np.ndarray | None = None
     by_class: ClassBins | None = None
     shares: np.ndarray | None = None
+    labels: np.ndarray | None = None  # with `log_odds`, 1 is the positive class
+    log_odds: np.ndarray | None = None  # of the positive one of two classes
 
     def mean(self, values: np.ndarray) -> float:
         if self.shares is None:
@@ -150,6 +152,13 @@ class ModelPredictions:
     ids: np.ndarray | None = None  # of the test rows, as strings
     lone_class: str | None = None  # whose score it is, if two classes have only one
     positive: int = 1  # of two classes
+    groups: np.ndarray | None = None  # of the test rows, as strings
+    # Of the rows that would fit a calibrator, which are the validation rows if there are any:
+    scale: int = 1  # 100 for a lone score in percent
+    score_columns: Sequence[str] | None = None
+    fit_ids: np.ndarray | None = None
+    fit_warnings: Sequence[str] = ()  # what is known against them
+    origin: str | None = None  # the run or ensemble that gave the scores
 
     def in_order_of(self, other: "ModelPredictions") -> "ModelPredictions":
         """With the test rows in the other's order, if both have the same ids, each once."""

@@ -28,6 +28,7 @@ def _apply(args: argparse.Namespace) -> None:
     calibrator = open_calibrator(args.calibrator)
     saved = find_one(args.scores)
     out = Outputs([args.calibrator, *saved.inputs()]).claim(args.out, score_files.DECISION_SUFFIXES)
+    calibrator.check_origin(saved.provenance().origin, f"that of {args.scores}")
     scores = calibrator.read(saved.source, Hints(**hint_keywords(args)))
     console.note(scores.assumed)
     for warning in calibrator.warnings:

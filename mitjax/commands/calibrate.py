@@ -18,7 +18,6 @@ from mitjax.exit_status import exit_status
 from mitjax.outputs import PAGE_SUFFIXES, PLOT_SUFFIXES, Output, Outputs
 from mitjax.predictions import score_files
 from mitjax.predictions.question import Hints
-from mitjax.predictions.reader import load
 from mitjax.reporting import findings, renderers
 from mitjax.reporting.blocks import Items
 
@@ -72,7 +71,7 @@ def _calibrate(args: argparse.Namespace) -> None:
         if (name := getattr(args, flag)) is not None
     }
     hints = Hints(**hint_keywords(args))
-    model = load(saved.source, args.labels, val.source if val else None, args.val_labels, hints)
+    model = saved.load(args.labels, val, args.val_labels, hints)
     if args.save_probabilities and model.val is None:
         raise UserError(
             " ".join(["There are no calibrated probabilities to save.", *model.warnings, _advice(model)])

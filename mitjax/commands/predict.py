@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from mitjax import console
 from mitjax.commands.common import make_parser
 from mitjax.errors import UserError
-from mitjax.evaluation.new_images import NewImages
+from mitjax.evaluation.new_images import NewImages, answers_for
 from mitjax.exit_status import exit_status
 from mitjax.outputs import Outputs
 from mitjax.predictions.fitted_calibrator import open_calibrator
 from mitjax.reporting import answers, renderers
-from mitjax.runs.folder import RunFolder
+from mitjax.runs.stored import StoredRun
 from mitjax.text import printable
 
 
@@ -39,13 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    RunFolder(arguments.run).read_results()
+    stored = StoredRun.open(arguments.run)
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, and is {arguments.top}. Try --top 3.")
     outputs, out = Outputs([arguments.run, arguments.calibrator, *arguments.inputs]), None
     if arguments.out is not None:
         out = outputs.claim(arguments.out, (".csv", ".json"), is_ours=answers.are_in)
     calibrator = None if arguments.calibrator is None else open_calibrator(arguments.calibrator)
+    if calibrator:
+        calibrator.check_model(stored.class_names, stored.origin, f"the run {stored}")
     images = NewImages(arguments.inputs)
     # JAX loads only now, so that mistakes are answered quickly.
     from mitjax.runs.trained import open_run
@@ -53,7 +55,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     run = open_run(arguments.run, calibrator)
     rows: list[answers.Answer] = []
     for files, decisions in images.decisions(run):
-        rows += answers.of_images(files, decisions, run.class_names, arguments.top)
+        rows += answers_for(files, decisions, run.class_names, arguments.top)
     for warning in images.warnings(run):
         console.warn(warning)
     if arguments.csv or (out and out.suffix == ".csv"):

@@ -12,6 +12,7 @@ import numpy as np
 from mitjax.calibration import calibrators, checks
 from mitjax.calibration.assessment import Assessment, Assessor, check_splits
 from mitjax.calibration.calibrators import Ranking
+from mitjax.calibration.copies import without_copies
 from mitjax.calibration.policy import PolicyOptions, fit_policy, too_few_rows
 from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
 from mitjax.config.defaults import IMAGENET, OWN_DATA
@@ -21,7 +22,6 @@ from mitjax.images.decoding import NEWEST
 from mitjax.predictions.file_types import FileOrArrays, is_frame, is_path
 from mitjax.predictions.fitted_calibrator import FittedCalibrator, fitted_on
 from mitjax.predictions.question import Hints
-from mitjax.predictions.reader import load
 from mitjax.runs.stored import StoredRun
 
 _PICTURE_SIDE = 160
@@ -94,7 +94,7 @@ def calibration_report(
     if hints == Hints(kind, classes):
         predictions, val = _by_position(predictions, labels), _by_position(val, val_labels)
     saved = find_one(predictions)
-    model = load(saved.source, labels, val if val is None else find_one(val).source, val_labels, hints)
+    model = saved.load(labels, None if val is None else find_one(val), val_labels, hints)
     return calibrate(saved, model, options, num_bins).summary
 
 
@@ -119,9 +119,8 @@ def fit_calibrator(
         calibrator(new_logits), calibrator.sets(new_logits)
     """
     options = PolicyOptions(method, coverage, per_class, max_error)
-    saved = find_one(scores)
-    model = load(saved.source, labels, None, None, Hints(kind, **hints))
-    calibrator = _fit(saved, model, _rows_to_fit(model), options)
+    model = find_one(scores).load(labels, None, None, Hints(kind, **hints))
+    calibrator = _fit(model, _rows_to_fit(model), options)
     for warning in (*model.warnings, *calibrator.warnings):
         warnings.warn(warning, stacklevel=2)
     return calibrator
@@ -144,7 +143,7 @@ def calibrate(
             " ".join(["--calibrator, --coverage and --max-error need validation rows.", *model.warnings])
             + " Give them with --val, or add --save to fit on this file's rows without testing."
         )
-    calibrator = _fit(saved, model, rows, options) if rows else None
+    calibrator = _fit(model, rows, options) if rows else None
     policy = calibrator.policy if calibrator else None
     assessor = Assessor(model.val, policy if model.val else None, model.class_names, num_bins, model.positive)
     assessment = assessor.assess(model.test)
@@ -178,7 +177,13 @@ def _rows_to_fit(model: ModelPredictions) -> Predictions:
     return rows
 
 
-def _fit(
-    saved: Saved, model: ModelPredictions, rows: Predictions, options: PolicyOptions
-) -> FittedCalibrator:
-    return fitted_on(model, rows, fit_policy(rows, options, model.class_names), saved.origin())
+def _fit(model: ModelPredictions, rows: Predictions, options: PolicyOptions) -> FittedCalibrator:
+    is_promising = options.coverage is not None or options.max_error is not None
+    distinct = without_copies(rows, model.fit_ids) if is_promising else rows
+    policy, found = fit_policy(distinct, options, model.class_names), list(model.fit_warnings)
+    if len(distinct) < len(rows):
+        found.append(
+            f"The {len(rows):,} validation rows repeat one another, by their ids or their scores. A "
+            f"guarantee needs independent rows, so they count as {len(distinct):,}."
+        )
+    return fitted_on(model, rows, policy._replace(warnings=[*found, *policy.warnings]))

@@ -59,13 +59,6 @@ class Ensemble:
         self._partner_logits: dict[Run, np.ndarray] = {}
         self._spooled: dict[object, Images] = {}
 
-    @property
-    def origin(self) -> str:
-        """Tells whose logits these are. For one run's plain logits, it is that run's."""
-        each = sorted(member.stored.origin for member in self._members)
-        is_plain = len(each) == 1 and not self._partners
-        return each[0] if is_plain else hashlib.sha256(f"{each} {self._partners}".encode()).hexdigest()[:16]
-
     def validation_logits(self) -> np.ndarray:
         if not self._partners:
             return average([member.stored.splits["val"].logits for member in self._members])
@@ -104,6 +97,13 @@ class Ensemble:
         if member not in self._partner_logits:
             self._partner_logits[member] = plain(AsFloats(partners))
         return mixup_logits(plain, images, partners, self._partner_logits[member], self._partners)
+
+
+def origin_of(task: EvaluationTask) -> str:
+    """Tells whose logits these are. For one run's plain logits, it is that run's."""
+    each, partners = sorted(run.origin for run in task.runs), task.mixup_inference
+    is_plain = len(each) == 1 and not partners
+    return each[0] if is_plain else hashlib.sha256(f"{each} {partners}".encode()).hexdigest()[:16]
 
 
 def average(logits: Sequence[np.ndarray]) -> np.ndarray:

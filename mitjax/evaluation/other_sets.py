@@ -16,11 +16,11 @@ from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
 from mitjax.config.defaults import IMAGENET
 from mitjax.data.evaluation_set import ImageSet, open_set
-from mitjax.data.quality import MIN_VAL_SIZE
 from mitjax.data.sources.layout import split_of
-from mitjax.evaluation.ensemble import Ensemble, check_members
+from mitjax.evaluation.ensemble import Ensemble, check_members, origin_of
 from mitjax.evaluation.task import EvaluationTask
 from mitjax.outputs import Output
+from mitjax.predictions.provenance import Provenance
 from mitjax.runs.logits import write_logits
 from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
@@ -35,8 +35,14 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
     check_members(task.runs, ["val"] if task.data else ["val", "test"])
     first, names = members[0], members[0].class_names
     own, given = first.stored.splits, task.calibrator
+    provenance = Provenance(
+        origin_of(task),
+        list(dict.fromkeys(text for run in task.runs for text in run.validation_warnings)),
+        is_evaluation=True,
+    )
     if given:
-        given.for_classes(names, f"the run {first.stored}")
+        is_plain = len(members) == 1 and not task.mixup_inference
+        given.check_model(names, provenance.origin, f"the run {first.stored}" if is_plain else "this one")
 
     summaries, confidences = {}, {}
     with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
@@ -46,7 +52,7 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
             ensemble.on_images = bar.update
             val = own["val"]._replace(logits=ensemble.validation_logits())
             assessor = Assessor.from_logits(val.logits, val.labels, names, given.policy if given else None)
-            warnings = list(_calibrator_warnings(task, members, ensemble.origin, assessor.policy))
+            warnings = list(_calibrator_warnings(task, members, provenance, assessor.policy))
             for name in task.names:
                 bar.set_description(ascii(name)[1:-1], refresh=False)
                 logits, is_corrupted = ensemble.logits(name), name in task.corrupted
@@ -66,7 +72,7 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
                 if saved:
                     splits = {"test": (logits, labels, ids)} | ({} if labels is None else {"val": val})
                     with saved[name].open() as file:
-                        write_logits(file, names, splits, ensemble.origin)
+                        write_logits(file, names, splits, provenance)
         fingerprints = {
             name: each.fingerprint(first.image_size, first.decoding) for name, each in sets.items()
         }
@@ -135,27 +141,16 @@ def _corruptions(task: EvaluationTask, summaries: Mapping[str, Any]) -> dict[str
 
 
 def _calibrator_warnings(
-    task: EvaluationTask, members: Sequence[Run], origin: str, policy: Policy | None
+    task: EvaluationTask, members: Sequence[Run], provenance: Provenance, policy: Policy | None
 ) -> Iterator[str]:
-    if task.calibrator:
+    if len(members) == 1 and not task.mixup_inference:
+        yield from Run(members[0].stored, task.calibrator).warnings
+    elif task.calibrator:
         yield from task.calibrator.warnings
-        if task.calibrator.inputs.run not in (None, origin):
-            yield (
-                "The calibrator was fitted on other logits than these, so its confidences and guarantees do "
-                "not hold. Write them with --save DIR, and fit one with "
-                "`mitjax calibrate DIR/NAME.npz --save`."
-            )
-    elif len(members) == 1 and not task.mixup_inference:
-        yield from members[0].warnings
     elif policy is None:
         yield "The runs had no validation images, so there is no temperature: the confidences are unscaled."
     else:
-        yield from policy.warnings
-        if policy.n_fit < MIN_VAL_SIZE:
-            yield (
-                f"The validation set of {policy.n_fit} images is too small to fit a temperature, so the "
-                f"confidences may be far off. Train with {MIN_VAL_SIZE} or more."
-            )
+        yield from (*policy.warnings, *provenance.warnings)
 
 
 def _set_warnings(

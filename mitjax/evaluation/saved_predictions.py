@@ -1,18 +1,20 @@
 """The predictions that a name stands for, be it a file, a run or a folder of seeds, and their comparison."""
 
-import pathlib
+import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mitjax.calibration import checks
 from mitjax.calibration.comparison import compare
+from mitjax.calibration.predictions import ModelPredictions
 from mitjax.errors import UserError
 from mitjax.predictions.file_types import FileOrArrays, as_path, is_path
+from mitjax.predictions.provenance import Provenance, provenance_of
 from mitjax.predictions.question import Hints
 from mitjax.predictions.reader import load
 from mitjax.run_files import LOGITS
 from mitjax.runs.folder import RunFolder, walk
-from mitjax.runs.logits import origin_of_logits
 from mitjax.runs.stored import StoredRun
 
 _SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
@@ -25,12 +27,35 @@ class Saved(NamedTuple):
     source: FileOrArrays
     run: StoredRun | None = None
 
-    def origin(self) -> str | None:
-        """The model behind a run, or behind a file that `evaluate --save` wrote."""
-        if self.run:
-            return self.run.origin
-        is_local = is_path(self.source) and isinstance(path := as_path(self.source), pathlib.Path)
-        return origin_of_logits(pathlib.Path(path)) if is_local else None
+    def provenance(self) -> Provenance:
+        """The logits.npz of a released run does not say whose it is, but the folder around it does."""
+        run, found = self.run, Provenance() if self.run else provenance_of(self.source)
+        if not (run or found.origin) and is_path(self.source) and as_path(self.source).name == LOGITS:
+            with contextlib.suppress(UserError):
+                run = StoredRun.open(str(as_path(self.source).parent))
+        return Provenance(run.origin, run.validation_warnings) if run else found
+
+    def load(
+        self,
+        labels: FileOrArrays | None,
+        val: "Saved | None",
+        val_labels: FileOrArrays | None,
+        hints: Hints,
+        name: str = "the arrays",
+        by: str | None = None,
+    ) -> ModelPredictions:
+        own, other = self.provenance(), (val or self).provenance()
+        if own.origin and other.origin not in (None, own.origin):
+            raise UserError(
+                "The validation rows are of another run or ensemble than the test rows. Give both from one "
+                "model: `mitjax evaluate RUN --data NAME=FOLDER --save DIR` writes them for new images."
+            )
+        # A set that was evaluated is given for its own rows, and not for the run's that came with it.
+        is_new = bool(val and other.is_evaluation and str(val.source) != str(self.source))
+        source, split = val.source if val else None, "test" if is_new else "val"
+        model = load(self.source, labels, source, val_labels, hints, name, by=by, val_split=split)
+        known = other.warnings if model.val and not is_new else ()
+        return dataclasses.replace(model, origin=own.origin or other.origin, fit_warnings=known)
 
     def inputs(self) -> list[str | None]:
         """What a command that reads these must not replace."""
@@ -68,7 +93,13 @@ def compare_models(
     hints = Hints(kind, classes, label_column, score_columns, prediction_column, positive, id_column)
     models = [
         [
-            load(seed, labels, val, val_labels, hints, name=f"{side}[{index}]" if len(seeds) > 1 else side)
+            seed.load(
+                labels,
+                None if val is None else find_one(val),
+                val_labels,
+                hints,
+                f"{side}[{index}]" if len(seeds) > 1 else side,
+            )
             for index, seed in enumerate(seeds)
         ]
         for side, seeds, val in zip("AB", sides, (val_a, val_b), strict=True)
@@ -96,7 +127,7 @@ def runs_in(folder: RunFolder) -> list[StoredRun]:
     return runs
 
 
-def _seeds(side: Any, leave_out: Sequence[FileOrArrays | None]) -> list[FileOrArrays]:
+def _seeds(side: Any, leave_out: Sequence[FileOrArrays | None]) -> list[Saved]:
     is_list = isinstance(side, list | tuple) and bool(side)
     is_list = is_list and (
         is_path(side[0]) or isinstance(side[0], Mapping) or getattr(side[0], "ndim", 0) == 2
@@ -109,7 +140,7 @@ def _seeds(side: Any, leave_out: Sequence[FileOrArrays | None]) -> list[FileOrAr
             f"The seeds mix runs, such as {runs[0]}, with files, such as {loose!s}. Keep them apart."
         )
     _check_same_recipe(runs)
-    return [seed.source for seed in seeds]
+    return seeds
 
 
 def _find(source: FileOrArrays, leave_out: Sequence[FileOrArrays | None]) -> list[FileOrArrays | RunFolder]:

@@ -14,8 +14,8 @@ from mitjax.files import user_path
 from mitjax.outputs import Output, Outputs
 from mitjax.predictions.file_types import is_path
 from mitjax.predictions.fitted_calibrator import FittedCalibrator
+from mitjax.predictions.provenance import provenance_of
 from mitjax.runs.folder import RunFolder
-from mitjax.runs.logits import origin_of_logits
 from mitjax.runs.stored import StoredRun
 
 OWN_TEST_SET = "test"
@@ -73,7 +73,7 @@ class EvaluationTask:
         return {
             name: outputs.claim(
                 os.path.join(folder, f"{name}.npz"),  # noqa: PTH118 (a Path would turn gs:// into a local name)
-                is_ours=lambda path: origin_of_logits(path) is not None,
+                is_ours=lambda path: provenance_of(path).is_evaluation,
                 may_create_folder=True,
             )
             for name in self.names

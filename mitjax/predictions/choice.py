@@ -14,7 +14,7 @@ from mitjax.predictions import columns, kinds, names, values
 from mitjax.predictions.columns import Group
 from mitjax.predictions.kinds import LOGITS, PROBABILITIES
 from mitjax.predictions.question import Hints, Question, Reading, as_flag
-from mitjax.predictions.readings import PIPELINE_NOTE, every_class, one_score, pipeline_label
+from mitjax.predictions.readings import PIPELINE_NOTE, every_class, one_score, pipeline_label, tells_mistakes
 from mitjax.predictions.sheet import Column
 from mitjax.text import shortlist
 
@@ -55,10 +55,13 @@ def _likeliest(question: Question) -> list[Reading]:
     found: list[Reading] = []
     for groups in _score_groups(question):
         readings = [reading for group in groups if group for reading in _of_group(question, group)]
+        readings = [_unless_a_feature(question, reading) for reading in readings]
         # A confidence beside the predicted label outranks other single scores, but not every class's.
-        if tops := [r.scores for r in readings if r.prediction and question.name(r.scores[0]).is_top]:
+        if tops := [r for r in readings if r.prediction and question.name(r.scores[0]).is_top]:
             full = [r for r in readings if r.classes and r.positive is None]
-            readings = full or [r for r in readings if r.scores in tops]
+            others = [r for r in readings if any(not top.doubts and _gives_way(r, top) for top in tops)]
+            spare = [r for r in others if all(r.scores != top.scores for top in tops)]
+            readings = full or [r for r in readings if r not in spare]
         is_first = not found
         for reading in readings:
             if reading not in found and (is_first or not reading.doubts):
@@ -68,6 +71,25 @@ def _likeliest(question: Question) -> list[Reading]:
     # If none has the right classes, carrying one out will say what is wrong with it.
     fitting = [reading for reading in found if _has_the_classes(question, reading)]
     return [_beside_larger(question, reading, found) for reading in fitting] or found
+
+
+def _unless_a_feature(question: Question, reading: Reading) -> Reading:
+    """A column that is named as a confidence may be an annotator's or a sensor's."""
+    if reading.prediction is None or question.hints.score_columns or tells_mistakes(reading):
+        return reading
+    doubt = f"{reading.scores[0].name!r} is hardly lower in the wrong rows, so it may not be the model's."
+    has_rivals = any(
+        column not in reading.scores and columns.is_measured(column) for column in _usable(question)
+    )
+    return reading.doubted(doubt) if has_rivals else reading.warned(doubt)
+
+
+def _gives_way(reading: Reading, top: Reading) -> bool:
+    """A score that contradicts the confidence stays its rival, unless it is doubtful itself."""
+    score, confidence = (kinds.as_fractions(columns.matrix(each.scores))[:, 0] for each in (reading, top))
+    score = (1 + np.tanh(score / 2)) / 2 if reading.kind == LOGITS else score
+    implied = score if reading.prediction else np.maximum(score, 1 - score)
+    return bool(reading.doubts or np.median(np.abs(implied - confidence)) < 0.01)
 
 
 def _of_group(question: Question, group: Group) -> Iterator[Reading]:
@@ -86,7 +108,10 @@ def _of_group(question: Question, group: Group) -> Iterator[Reading]:
         kind, reason = PROBABILITIES, "like the model's other scores"
     complete = one_score if scores.shape[1] == 1 else every_class
     for each in [kind] if kind else possible:
-        reading = Reading(group, label, each, reason).doubted(f"The scores {reason}.", when=kind is None)
+        scale = kinds.scale_of(scores) if each == PROBABILITIES else 1
+        reading = Reading(group, label, each, reason, scale=scale).doubted(
+            f"The scores {reason}.", when=kind is None
+        )
         yield from complete(question, reading)
 
 
@@ -153,7 +178,7 @@ class _Label(NamedTuple):
 
 def _label_columns(question: Question) -> list[_Label]:
     sheet, hints = question.sheet, question.hints
-    if question.label is not None or not question.needs_label:
+    if question.label is not None:
         return [_Label(question.label)]
     if hints.label_column is not None:
         return [_Label(columns.find(sheet, hints.label_column, "label column"))]

@@ -34,7 +34,7 @@ _REFUSED = {
     (b"\x1f\x8b", b"\xfd7zXZ", b"BZh9"): "It is compressed. Unpack it first.",
     (b"\x89HDF",): "It is an HDF5 file. Save it as .npz.",
     (b"\xd0\xcf\x11\xe0",): "It is an Excel workbook. Save it as CSV.",
-    (b"{", b"[[", b"[{"): "It is JSON. Save the predictions as CSV or .npz.",
+    (b"{", b"[[", b"[{"): "It is JSON. Save it as CSV or .npz.",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(dp0", b"(lp0", b"cnumpy", b"}q", b"]q"): _PICKLE,
 }
 _DAMAGED = "It is truncated or damaged ({}). Save or copy it again."

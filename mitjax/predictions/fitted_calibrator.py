@@ -1,55 +1,50 @@
 """A fitted calibrator as users hold it: a function of scores in any form, and the JSON file that keeps it."""
 
+import hashlib
 import json
 import math
 import os
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mitjax.calibration import checks
 from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.calibrators import CALIBRATORS
-from mitjax.calibration.classes import names_of
 from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import ZERO_PROBABILITY, ModelPredictions, Predictions, blocks
 from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.outputs import Outputs
-from mitjax.predictions.file_types import FileOrArrays, is_frame, is_path
-from mitjax.predictions.kinds import KINDS
+from mitjax.predictions.file_types import FileOrArrays
+from mitjax.predictions.kinds import KINDS, by_their_sums
+from mitjax.predictions.new_scores import ScoreFormat
+from mitjax.predictions.provenance import provenance_of
 from mitjax.predictions.question import Hints
 from mitjax.predictions.reader import Scores, load_scores
 from mitjax.text import shortlist
 from mitjax.version import __version__
 
-_FEW_ROWS = 8
-_FORMAT, _FORMAT_VERSION = "mitjax calibrator", 1
+_FORMAT, _FORMAT_VERSION = "mitjax calibrator", 2
 
 _MAX_BYTES = 2**28
 _REMEDY = "Give a file that `mitjax calibrate --save` wrote."
 
 
-class ScoreFormat(NamedTuple):
-    """The scores that a calibrator takes.
+class Origin(NamedTuple):
+    """What a calibrator was fitted on, as far as that is known.
 
     Attributes:
-        zero: What a probability of 0 counted as in the fit.
-        run: The fingerprint of the run on which it was fitted, if it was fitted on one.
-        lone_class: If it was fitted on one score for two classes, the class of that score.
+        run: The fingerprint of the run or the ensemble.
+        rows: That of the validation rows.
     """
 
-    kind: str
-    num_classes: int
-    class_names: Sequence[str] | None
-    zero: float
     run: str | None = None
-    lone_class: str | None = None
+    rows: str | None = None
 
 
 class Decisions(NamedTuple):
@@ -73,8 +68,8 @@ class FittedCalibrator:
         warnings: Reasons to distrust the fit.
     """
 
-    def __init__(self, policy: Policy, inputs: ScoreFormat) -> None:
-        self.policy, self.inputs = policy, inputs
+    def __init__(self, policy: Policy, inputs: ScoreFormat, origin: Origin) -> None:
+        self.policy, self.inputs, self.origin = policy, inputs, origin
         self.method, self.warnings = policy.method, list(policy.warnings)
         self.kind, self.class_names = inputs.kind, inputs.class_names
 
@@ -85,8 +80,6 @@ class FittedCalibrator:
         jax = sys.modules.get("jax")  # Without it there are no traced arrays, and it is slow to import.
         if jax and isinstance(scores, jax.core.Tracer):
             return self._probabilities(self._traced(scores))
-        if self.kind == "logits" and _may_be_a_few_logits(scores):
-            hints = {"kind": "logits"} | hints
         return self.decide(self.read(scores, Hints(**hints)).scores).probabilities
 
     def sets(self, scores: FileOrArrays, **hints: Any) -> Any:
@@ -112,6 +105,7 @@ class FittedCalibrator:
             "mitjax": __version__,
             "method": policy.method,
             **self.inputs._asdict(),
+            **self.origin._asdict(),
             "n_fit": policy.n_fit,
             "warnings": policy.warnings,
             "sets": policy.set_rule and policy.set_rule._asdict(),
@@ -136,26 +130,28 @@ class FittedCalibrator:
             )
         return self.policy.accept_rule
 
-    def for_classes(self, class_names: Sequence[str], model: str) -> "FittedCalibrator":
-        """Itself, if it takes the logits of these classes in this order. Numbered classes match any names."""
-        own = names_of(self.class_names, self.inputs.num_classes)
+    def check_model(self, class_names: Sequence[str], origin: str | None, model: str) -> None:
+        """Refuses unless it was fitted on such a model's logits. Numbered classes match any names."""
+        own = self.inputs.classes
         if len(own) != len(class_names) or (self.class_names and own != list(class_names)):
             problem = f"is for the classes {shortlist(own)}, and {model} has {shortlist(class_names)}"
         elif self.kind != "logits":
             problem = f"was fitted on {self.kind}, and {model} gives logits"
         else:
-            return self
+            return self.check_origin(origin, model)
         raise UserError(f"The calibrator {problem}. Fit one with `mitjax calibrate RUN --save`.")
 
+    def check_origin(self, origin: str | None, model: str) -> None:
+        if origin and self.origin.run not in (None, origin):
+            raise UserError(
+                f"The calibrator was fitted on another run or ensemble than {model}, so its confidences and "
+                "guarantees would not hold. Fit one with `mitjax calibrate RUN --save`. For an ensemble or "
+                "mixup inference, give that command a file from `evaluate --save` in place of RUN."
+            )
+
     def read(self, source: FileOrArrays, hints: Hints) -> Scores:
-        return load_scores(
-            source,
-            hints,
-            expected_classes=self.inputs.num_classes,
-            expected_class_names=self.class_names,
-            expected_kind=self.kind,
-            expected_positive=self.inputs.lone_class,
-        )
+        self.check_origin(provenance_of(source).origin, "the one that gave these scores")
+        return load_scores(source, hints, self.inputs)
 
     def decide(self, scores: np.ndarray) -> Decisions:
         """From scores that are known to be of the right kind and classes."""
@@ -179,36 +175,31 @@ class FittedCalibrator:
     def _traced(self, scores: Any) -> Any:
         xp, count = scores.__array_namespace__(), self.inputs.num_classes
         scores = scores.astype(xp.promote_types(scores.dtype, xp.float32))
-        if count == 2 and scores.shape[1:] in ((), (1,)):
-            own = scores.reshape(-1)
+        self.inputs.check_shape(scores.shape)
+        if count == 2 and scores.ndim and scores.shape[1:] in ((), (1,)):
+            own = scores.reshape(-1) / (self.inputs.scale or 1)
             other = 1 - own if self.kind == "probabilities" else xp.zeros_like(own)
-            is_first = self.inputs.lone_class == names_of(self.class_names, 2)[0]
+            is_first = self.inputs.lone_class == self.inputs.classes[0]
             return xp.stack([own, other] if is_first else [other, own], 1)
         if scores.shape[1:] != (count,):
             raise UserError(f"The scores have the shape {scores.shape}. Give (rows, {count}).")
-        return scores
+        return by_their_sums(scores) if self.kind == "probabilities" else scores
 
 
-def _may_be_a_few_logits(scores: FileOrArrays) -> bool:
-    """A server's small batch of logits can resemble probabilities by chance, and must not be refused."""
-    if is_path(scores) or is_frame(scores) or isinstance(scores, Mapping):
-        return False
-    values = checks.as_array(scores, "scores")  # type: ignore[arg-type]
-    if values.dtype.kind not in "iuf" or not values.ndim or not 0 < len(values) <= _FEW_ROWS:
-        return False
-    is_softmax = values.ndim == 2 and values.min() >= 0 and np.abs(values.sum(axis=1) - 1).max() < 1e-6
-    return not is_softmax
-
-
-def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy, run: str | None) -> FittedCalibrator:
+def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy) -> FittedCalibrator:
     zero = ZERO_PROBABILITY
     if model.kind == "probabilities":
         lowest = np.exp(val.gaps.min(axis=1), dtype=np.float64) * val.confidence
         zero = float(np.clip(lowest.min(), sys.float_info.min, zero))
     names: Sequence[str] | None = model.class_names and list(map(str, model.class_names))
-    return FittedCalibrator(
-        policy, ScoreFormat(model.kind, val.num_classes, names, zero, run, model.lone_class)
+    inputs = ScoreFormat(
+        model.kind, val.num_classes, names, zero, model.lone_class, model.scale, model.score_columns
     )
+    return FittedCalibrator(policy, inputs, Origin(model.origin, fingerprint_of_rows(val)))
+
+
+def fingerprint_of_rows(rows: Predictions) -> str:
+    return hashlib.sha256(np.ascontiguousarray(rows.gaps).data).hexdigest()[:16]
 
 
 def load_calibrator(path: str | os.PathLike[str]) -> FittedCalibrator:
@@ -223,7 +214,7 @@ def open_calibrator(path: str | os.PathLike[str]) -> FittedCalibrator:
     return FittedCalibrator(*_read(user_path(path)))
 
 
-def _read(path: Path) -> tuple[Policy, ScoreFormat]:
+def _read(path: Path) -> tuple[Policy, ScoreFormat, Origin]:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise UserError(f"{path} is too large to be a calibrator. {_REMEDY}")
@@ -236,26 +227,30 @@ def _read(path: Path) -> tuple[Policy, ScoreFormat]:
         raise UserError(f"{path} is not a calibrator, since it is not JSON ({error}). {_REMEDY}") from error
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise UserError(f"{path} is not a calibrator. {_REMEDY}")
-    if (version := content.get("format_version")) != _FORMAT_VERSION:
+    if (version := content.get("format_version")) not in range(1, _FORMAT_VERSION + 1):
         raise UserError(
-            f"The calibrator {path} has format {version!r}, and this mitjax reads format {_FORMAT_VERSION}. "
-            "Upgrade mitjax."
+            f"The calibrator {path} has format {version!r}, and this mitjax reads those up to "
+            f"{_FORMAT_VERSION}. Upgrade mitjax."
         )
     try:
         inputs = _score_format(content)
-        return _policy(content, inputs.num_classes), inputs
+        return _policy(content, inputs.num_classes), inputs, Origin(*map(content.get, Origin._fields))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"The calibrator {path} is damaged: {cause}. Save it again.") from error
 
 
 def _score_format(content: dict[str, Any]) -> ScoreFormat:
-    inputs = ScoreFormat(*((ScoreFormat._field_defaults | content)[key] for key in ScoreFormat._fields))
+    content = dict.fromkeys(ScoreFormat._field_defaults) | content  # Format 1 lacks some.
+    inputs = ScoreFormat(*(content[key] for key in ScoreFormat._fields))
     count, names = inputs.num_classes, inputs.class_names
     _require(inputs.kind in KINDS, "kind")
     _require(isinstance(count, int) and 2 <= count < 2**24, "num_classes")
     _require(names is None or (_is_texts(names) and len(set(names)) == len(names) == count), "class_names")
     _require(inputs.lone_class in (None, *(names or ("0", "1"))), "lone_class")
+    _require(inputs.scale in (None, 1, 100), "scale")
+    _require(inputs.columns is None or _is_texts(inputs.columns), "columns")
+    _require(inputs.columns is None or len(inputs.columns) in (1, count), "columns")
     _require(0 < inputs.zero < 1, "zero")
     return inputs
 

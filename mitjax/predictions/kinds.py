@@ -1,5 +1,7 @@
 """Whether scores can be logits or probabilities. Shares of rows decide, and never a single one."""
 
+from typing import Any
+
 import numpy as np
 
 KINDS = LOGITS, PROBABILITIES = "logits", "probabilities"
@@ -17,7 +19,7 @@ def likely_kind(scores: np.ndarray, named: str | None) -> tuple[str | None, str]
     if named == LOGITS or (named and fits > 0.5):
         return named, AS_NAMED
     if fits > 0.5 and not is_single:
-        return PROBABILITIES, f"since their rows sum to {100 if _is_percent(scores) else 1}"
+        return PROBABILITIES, f"since their rows sum to {scale_of(scores)}"
     if is_positive and is_whole.all():
         return None, "are all whole numbers, like votes or predicted labels"
     if is_single and fits > 0.9 and _is_percent(scores):
@@ -46,6 +48,18 @@ def share_of_probabilities(scores: np.ndarray) -> float:
 
 def as_fractions(scores: np.ndarray) -> np.ndarray:
     return scores / 100 if _is_percent(scores) else scores
+
+
+def scale_of(scores: np.ndarray) -> int:
+    return 100 if _is_percent(scores) else 1
+
+
+def by_their_sums(scores: Any) -> Any:
+    """As fractions. With a score for every class, each row shows by itself whether it is in percent."""
+    is_percent = scores.sum(axis=1, keepdims=True) > 50
+    if isinstance(scores, np.ndarray) and not is_percent.any():
+        return scores
+    return scores.__array_namespace__().where(is_percent, scores / 100, scores)
 
 
 def in_range(scores: np.ndarray) -> np.ndarray:

@@ -30,6 +30,10 @@ NOT_SCORES = _set("weight weights loss entropy uncertainty threshold value pvalu
 OF_THE_LABEL = _set("true correct label target truth gt gold actual")
 SPLITS = {"test": "test", **dict.fromkeys(_set("val valid validation dev calib calibration"), "val")}
 _IDS = _set("uid uuid file filepath path image img sample example rowid imageid sampleid exampleid")
+_WEIGHT = (
+    r"(sample|sampling|instance|example|row|case|obs|observation|event|class|survey|design|importance|ipw?"
+    r"|freq|frequency|[apf])?(weights?|wts?|wgt|w|counts?)|freq|frequency|ipw"
+)
 _KINDS = {
     **dict.fromkeys(_set("logit logits logodds logprob logprobs logproba logprobabilities"), LOGITS),
     **dict.fromkeys(_set("probabilities probability probs prob proba probas p softmax"), PROBABILITIES),
@@ -162,6 +166,11 @@ def key(name: str, between: str = "") -> str:
 def is_index(name: str) -> bool:
     """Whether it is what pandas or R call the numbers that they give to rows."""
     return re.fullmatch(r"|index|idx|row|rownames|(index)?level0|unnamed\d+", key(name)) is not None
+
+
+def is_weight(name: str) -> bool:
+    """`sample_weight` says how much a row counts, and `birth_weight` does not."""
+    return re.fullmatch(_WEIGHT, key(name)) is not None
 
 
 def is_id(name: str) -> bool:

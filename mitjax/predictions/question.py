@@ -65,7 +65,6 @@ class Question:
     known_kind: str | None = None
     known_positive: str | None = None  # the class of their score, if they had only one
     label: Column | None = None
-    needs_label: bool = True
 
     @functools.cached_property
     def seen(self) -> Counter[str]:
@@ -111,6 +110,7 @@ class Reading:
     positive: str | None = None  # If set, the one score is this class's.
     classes: Sequence[str] = ()
     by_position: bool = False  # whether the labels count the classes from 0, or name them
+    scale: int = dataclasses.field(default=1, compare=False)  # 100 for a lone score in percent
     doubts: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # why it is never used unasked
     warnings: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
@@ -127,7 +127,8 @@ class Reading:
 
     def __str__(self) -> str:
         whose = f"{len(self.classes)} classes" if self.positive is None else f"the class {self.positive!r}"
-        meaning = f"{self.kind} of {whose if self.prediction is None else 'the top label'}"
+        kind = "percentages" if self.scale == 100 and self.positive is not None else self.kind
+        meaning = f"{kind} of {whose if self.prediction is None else 'the top label'}"
         found = {
             "scores": _names(*self.scores),
             "predictions": _names(self.prediction),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,18 +16,14 @@ from mitjax.predictions import columns, kinds, names, rows, values
 from mitjax.predictions.choice import choose_reading
 from mitjax.predictions.file_types import FileOrArrays, is_path, open_sheet
 from mitjax.predictions.kinds import LOGITS
-from mitjax.predictions.question import Hints, Question, Reading
-from mitjax.predictions.sheet import Headings, Sheet
-
-_ONLY_TOP = (
-    "It holds only the top label's confidence, and a calibrator needs every class's score. Save all logits "
-    "or, if the column is the score of one of two classes, pass --positive."
-)
+from mitjax.predictions.new_scores import ONLY_TOP, ScoreFormat, reading_of
+from mitjax.predictions.question import Hints, Question, Reading, as_flag
+from mitjax.predictions.sheet import Column, Headings, Sheet
+from mitjax.text import shortlist
 
 
 class Scores(NamedTuple):
     scores: np.ndarray  # [rows, classes]
-    kind: str
     class_names: Sequence[str] | None
     ids: np.ndarray | None
     assumed: str  # how they were read, as a sentence
@@ -39,10 +36,14 @@ def load(
     val_labels: FileOrArrays | None = None,
     hints: Hints | None = None,
     name: str = "the arrays",
+    *,
+    by: str | None = None,
+    val_split: str = "val",
 ) -> ModelPredictions:
     """Reads and checks a model's predictions. `labels`, `val` and `val_labels` replace those in `source`.
 
-    Messages call a file by its path, and arrays by `name`.
+    Messages call a file by its path, and arrays by `name`. The column `by` gives the test rows' groups. If
+    `val` has both splits, `val_split` is taken.
     """
     hints, name = hints or Hints(), str(source) if is_path(source) else name
     with contextlib.ExitStack() as files:
@@ -52,19 +53,21 @@ def load(
             warnings.append("The arrays without a prefix were left out. To fit on them, put `val_` in front.")
         if parts.keys() == {"val"}:
             warnings.append("There are only validation rows, so they are judged in place of test rows.")
-        model = _labelled(_pop_first(parts, "test", "", "val"), name, labels, hints, files)
+        model = _labelled(_pop_first(parts, "test", "", "val"), name, labels, hints, files, by)
         model.warnings[:0] = warnings
         if val is not None:
             name = str(val) if is_path(val) else name
             parts = _open(val, name, hints, files)
-            parts = {"val": _pop_first(parts, "val", "", "test")}
+            parts = {"val": _pop_first(parts, val_split, "val", "", "test")}
         elif "val" not in parts or not len(parts["val"].columns[0]):
             if val_labels is not None:
                 raise UserError(
                     "There are validation labels but no validation scores. Give those with --val."
                 )
             return model
-        fit = _labelled(parts.pop("val"), f"the validation rows in {name}", val_labels, hints, files, model)
+        fit = _labelled(
+            parts.pop("val"), f"the validation rows in {name}", val_labels, hints, files, by, model
+        )
 
     assert isinstance(model.test, Predictions) and isinstance(fit.test, Predictions)
     warnings = list(dict.fromkeys(model.warnings + fit.warnings))
@@ -74,39 +77,33 @@ def load(
             "model. Give validation rows that are not in the test set."
         )
     assumed = model.assumed + fit.assumed if val is not None or fit.kind != model.kind else model.assumed
-    return dataclasses.replace(model, val=None if is_repeat else fit.test, assumed=assumed, warnings=warnings)
+    model = dataclasses.replace(model, assumed=assumed, warnings=warnings)
+    if is_repeat:
+        return model
+    if fit.lone_class and model.lone_class and fit.kind == model.kind and fit.scale != model.scale:
+        raise UserError(
+            f"Of the test and the validation rows for {model.name}, only the "
+            f"{'test' if model.scale > 1 else 'validation'} rows are surely percentages. Save both "
+            "from 0 to 1."
+        )
+    like = fit if (fit.kind, fit.lone_class) == (model.kind, model.lone_class) else model
+    return dataclasses.replace(
+        model, val=fit.test, scale=like.scale, score_columns=like.score_columns, fit_ids=fit.fit_ids
+    )
 
 
-def load_scores(
-    source: FileOrArrays,
-    hints: Hints | None = None,
-    *,
-    expected_classes: int | None = None,
-    expected_class_names: Sequence[str] | None = None,
-    expected_kind: str | None = None,
-    expected_positive: str | None = None,
-) -> Scores:
+def load_scores(source: FileOrArrays, hints: Hints, expected: ScoreFormat) -> Scores:
     """Scores that need no labels, with their columns in the order of the expected classes."""
-    hints, name = hints or Hints(), str(source) if is_path(source) else "the arrays"
-    known = list(expected_class_names or names.numbers(expected_classes or 0))
+    name = str(source) if is_path(source) else "the arrays"
     with contextlib.ExitStack() as files:
         parts = _open(source, name, hints, files)
         sheet = _pop_first(parts, "test", "", "val")
         with _naming(name):
-            reading = choose_reading(
-                Question(sheet, hints, known, expected_kind, expected_positive, needs_label=False)
-            )
-            if reading.prediction is not None:
-                raise UserError(_ONLY_TOP)
-            if expected_kind not in (None, reading.kind):
-                raise UserError(
-                    f"It holds {reading.kind}, {reading.reason}, where {expected_kind} are expected. Give "
-                    f"the model's {expected_kind}."
-                )
-            scores, _, classes = values.in_order(reading, sheet, known)
+            reading = reading_of(sheet, hints, expected)
+            scores, _, classes = values.in_order(reading, sheet, expected.classes)
             ids = _ids(hints, len(scores), sheet)
-    left_out = " The validation rows were left out." * ("val" in parts)
-    return Scores(scores, reading.kind, classes, ids, _assumed(name, reading) + left_out)
+            assumed = _assumed(name, reading, _unused(sheet, reading, hints))
+    return Scores(scores, classes, ids, assumed + " The validation rows were left out." * ("val" in parts))
 
 
 def _labelled(
@@ -115,16 +112,17 @@ def _labelled(
     labels: FileOrArrays | None,
     hints: Hints,
     files: contextlib.ExitStack,
+    by: str | None,
     like: ModelPredictions | None = None,
 ) -> ModelPredictions:
     """One split. Validation rows are read `like` the test rows, with the classes in the same order."""
     split, known, known_kind = "test", [], None
     if like is not None:
         if not isinstance(like.test, Predictions):
-            raise UserError(f"Cannot fit on {name} for {like.name}.\n{_ONLY_TOP}")
+            raise UserError(f"Cannot fit on {name} for {like.name}.\n{ONLY_TOP}")
         split, known_kind = "val", like.kind
         known = list(like.class_names or names.numbers(like.test.num_classes))
-    label, label_sheet = None, sheet
+    label, label_sheet, label_key = None, sheet, names.key(hints.label_column or "label")
     if labels is not None:
         label_name = str(labels) if is_path(labels) else "the labels"
         parts = _open(labels, label_name, hints, files, beside=sheet)
@@ -132,34 +130,95 @@ def _labelled(
             label, label_sheet = rows.labels_for(sheet, _pop_first(parts, split, "", *parts), hints)
 
     with _naming(f"{name} with the labels in {labels!s}" if is_path(labels) else name):
+        grouping = _grouping(by, sheet, label_sheet, is_needed=like is None)
+        if grouping and names.key(grouping.name) not in {*names.LABELS, *names.PREDICTED, label_key}:
+            sheet = dataclasses.replace(sheet, columns=[c for c in sheet.columns if c is not grouping])
         reading = choose_reading(
             Question(sheet, hints, known, known_kind, like.lone_class if like else None, label)
         )
-        warnings = list(reading.warnings)
+        unused = _unused(sheet, reading, hints)
+        warnings = [*reading.warnings, *_about_weights(unused, "score_columns", reading.scores, hints)]
+        if label is not None:
+            beside = [c for c in label_sheet.columns if c is not grouping and c.name != label.name]
+            warnings += _about_weights(beside, "label_column", [label], hints)
         found: TopLabel
+        headings = None
         if reading.prediction is None:
             scores, order, classes = values.in_order(reading, sheet, known)
             true = np.argsort(order)[values.labels_of(reading, label_sheet.locate)]
             build = predictions.from_logits if reading.kind == LOGITS else predictions.from_probabilities
             found = build(scores, true, locate=sheet.locate)
             warnings += _suspicions(found, scores, reading, split)
+            group = [reading.scores[index] for index in order] if reading.scores[1:] else reading.scores
+            headings = [column.name for column in group] if sheet.has_names else None
         elif like is None:
             found, classes = values.top_label(reading, sheet, hints.classes)
         else:
-            raise UserError(_ONLY_TOP)
-        ids = None if like else _ids(hints, len(found), sheet, label_sheet)
-    assumed = [_assumed(name, reading)]
-    return ModelPredictions(
-        name,
-        found,
-        None,
-        classes,
-        reading.kind,
-        assumed,
-        warnings,
-        ids,
-        reading.positive,
-        _positive(reading, hints),
+            raise UserError(ONLY_TOP)
+        ids = _ids(hints, len(found), sheet, label_sheet, is_needed=like is None)
+        originals = [column.ids() for column in sheet.columns if _is_originals(column, sheet)]
+        return ModelPredictions(
+            name,
+            found,
+            None,
+            classes,
+            reading.kind,
+            [_assumed(name, reading, unused)],
+            warnings,
+            ids,
+            reading.positive,
+            _positive(reading, hints),
+            groups=_groups(grouping, len(found)) if grouping and not like else None,
+            scale=reading.scale if reading.positive else 1,
+            score_columns=headings,
+            fit_ids=originals[0] if originals else ids,
+        )
+
+
+def _grouping(by: str | None, sheet: Sheet, label_sheet: Sheet, is_needed: bool) -> Column | None:
+    if by is None:
+        return None
+    for each in (sheet, label_sheet):
+        if any(names.key(column.name) == names.key(by) for column in each.columns):
+            return columns.find(each, by, "column for --by")
+    return columns.find(sheet, by, "column for --by") if is_needed else None
+
+
+def _groups(column: Column, num_rows: int) -> np.ndarray:
+    if columns.width(column) > 1 or len(column) != num_rows:
+        raise UserError(f"{column.name!r} does not have one value for each test row. Give --by one that has.")
+    return column.texts(lambda text: "" if text == "nan" else re.sub(r"^(-?\d+)\.0$", r"\1", text))
+
+
+def _is_originals(column: Column, sheet: Sheet) -> bool:
+    """In a run's logits, copies of one picture share a number under this name."""
+    return not sheet.is_table and names.key(column.name) == "originals" and columns.width(column) == 1
+
+
+def _unused(sheet: Sheet, reading: Reading, hints: Hints) -> list[Column]:
+    used = [*reading.scores, reading.label, reading.prediction, *columns.ids(sheet, hints.id_column)[:1]]
+    taken = {column.name for column in used if column}
+    return [
+        c
+        for c in sheet.columns
+        if c.name not in taken and not names.is_index(c.name) and not _is_originals(c, sheet)
+        if names.key(c.name) not in rows.SPLIT_COLUMNS or columns.is_numeric(c)
+    ]
+
+
+def _about_weights(unused: list[Column], flag: str, read: list[Column], hints: Hints) -> list[str]:
+    """Weights are refused, unless the user has named the columns to read. Then they get a warning."""
+    named = [column for column in unused if names.is_weight(column.name) and columns.is_numeric(column)]
+    found = [c.name for c in named if 0 <= np.nanmin(c.values) < np.nanmax(c.values)]
+    if not found:
+        return []
+    problem = f"{shortlist(found)} may hold weights of the rows, and mitjax counts every row once"
+    if getattr(hints, flag):
+        return [f"{problem}. If so, the figures and the calibrator hold only for the rows as they stand."]
+    raise UserError(
+        f"{problem}. Its figures and calibrator would then be wrong for the weighted rows. Draw rows in "
+        "proportion to their weights or, to go on without them, add:\n"
+        f"    {as_flag(flag, [column.name for column in read])}"
     )
 
 
@@ -190,14 +249,14 @@ def _suspicions(found: Predictions, scores: np.ndarray, reading: Reading, split:
         )
 
 
-def _ids(hints: Hints, num_rows: int, *sheets: Sheet) -> np.ndarray | None:
+def _ids(hints: Hints, num_rows: int, *sheets: Sheet, is_needed: bool = True) -> np.ndarray | None:
     found = [
         column
         for sheet in sheets
         for column in columns.ids(sheet, hints.id_column)
         if len(column) == num_rows
     ]
-    if hints.id_column is not None and not found and sheets[0].has_names:
+    if hints.id_column is not None and not found and sheets[0].has_names and is_needed:
         columns.find(sheets[0], hints.id_column, "id column")  # Raises, and suggests a name.
     if not found and sheets[0].is_table and sheets[0].has_names:  # An index counts, unless it is fresh.
         indices = [column for column in sheets[0].columns if names.is_index(column.name)]
@@ -205,8 +264,9 @@ def _ids(hints: Hints, num_rows: int, *sheets: Sheet) -> np.ndarray | None:
     return found[0].ids() if found else None
 
 
-def _assumed(name: str, reading: Reading) -> str:
-    return f"Read {name} as {reading}, {reading.reason}." if reading.reason else f"Read {name} as {reading}."
+def _assumed(name: str, reading: Reading, unused: list[Column]) -> str:
+    text = f"Read {name} as {reading}, {reading.reason}." if reading.reason else f"Read {name} as {reading}."
+    return text + f" Not used: {shortlist([column.name for column in unused], 20)}." * bool(unused)
 
 
 def _open(

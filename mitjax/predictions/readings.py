@@ -29,7 +29,10 @@ def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
     # Any columns of numbers pass for logits, so those without the name of a score may be features.
     is_open = bool(group[1:]) and not is_told and question.sheet.has_names
     is_guess = bool(group[1:]) and not is_told and question.name(group[0]).kind is None
-    for each in _by_name_or_position(question, _with_classes(question, reading)):
+    if ranked := _top_of_ranked(question, reading):
+        yield ranked
+        return
+    for each in _by_name_or_position(question, with_classes(question, reading)):
         explained = _share_explained(question, each) if is_guess or is_open else 1
         # Predictions of two classes may come from any threshold.
         if is_guess and explained <= (0.8 if each.kind == LOGITS else 0.5 * (len(group) > 2)):
@@ -46,6 +49,25 @@ def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
         )
 
 
+def _top_of_ranked(question: Question, reading: Reading) -> Reading | None:
+    """In a table of the k likeliest classes, the scores fall along every row, whatever is predicted."""
+    group, label = reading.scores, question.label
+    if label is None or not group[1:] or max(len(group), len(question.seen)) < 3:
+        return None
+    if len(label) < 5 or not (np.diff(columns.matrix(group).astype(np.float64)) <= 0).all():
+        return None
+    others = [column for column in question.free if column not in group and columns.width(column) == 1]
+    found = columns.named(others, names.PREDICTED) or columns.like(label, others)
+    if not found or len(columns.classes_in(found[0])) < 2:
+        return None
+    if _is_logit(question, group[0]):
+        raise UserError(_TOP_LOGIT)
+    return _top(replace(reading, scores=group[:1]), found[0]).doubted(
+        "The predicted labels are mostly not those of the highest score, which always comes first. So the "
+        "columns hold the likeliest classes in their rank, and only the first can be used."
+    )
+
+
 def _is_unlike_logits(question: Question, reading: Reading) -> bool:
     """Where nothing but their position ties columns to classes, they may be features, or several models."""
     own = _own_classes(question, reading.scores)
@@ -55,8 +77,7 @@ def _is_unlike_logits(question: Question, reading: Reading) -> bool:
         or any(map(question.names_a_class, reading.scores))
     ):
         return False
-    if question.label is None:
-        return question.name(reading.scores[0]).kind is None
+    assert question.label is not None
     scores = np.nan_to_num(columns.matrix(reading.scores, "values")).clip(-1e9, 1e9)
     if np.mean(scores > 0) > 0.95 and np.bincount(scores.argmax(axis=1)).max() > 0.95 * len(scores):
         return True
@@ -111,7 +132,7 @@ def _share_explained(question: Question, reading: Reading) -> float:
     return float(np.mean(np.array(list(map(known.index, texts)))[rows] == highest))
 
 
-def _with_classes(question: Question, reading: Reading) -> Reading:
+def with_classes(question: Question, reading: Reading) -> Reading:
     """Names the class of each column: by --classes, else as the sheet does, else as the other rows did."""
     group, listed, known = reading.scores, question.hints.classes, list(question.known_classes)
     own, count = _own_classes(question, group), sum(map(columns.width, group))
@@ -174,6 +195,17 @@ def one_score(question: Question, reading: Reading) -> Iterator[Reading]:
                 yield _top(reading, column).doubted("No column is named as the predicted label.")
 
 
+def tells_mistakes(reading: Reading) -> bool:
+    """A model is less sure where it errs. With few mistakes, or labels in another form, nothing shows."""
+    assert reading.label is not None and reading.prediction is not None
+    true, predicted = (each.texts(names.canonical) for each in (reading.label, reading.prediction))
+    values, is_right = columns.matrix(reading.scores, "values")[:, 0], true == predicted
+    if (fewest := min(is_right.sum(), (~is_right).sum())) < 10:
+        return True
+    auroc = separation(np.nan_to_num(values[is_right]), np.nan_to_num(values[~is_right]))["auroc"]
+    return auroc > 0.5 + min(0.1, fewest**-0.5)
+
+
 def pipeline_label(sheet: Sheet) -> Group:
     """The column `label`, if the score beside it shows it to be a prediction, as in pipelines and PyCaret."""
     if not sheet.is_table or not (found := columns.named(sheet.columns, {"label"})[:1]):
@@ -215,7 +247,8 @@ def _beside(prediction: Column, question: Question, reading: Reading) -> Iterato
             yield top  # The rows may show only two classes of many.
     elif is_confidence or (name.is_top and not is_logit):
         is_unnamed = name.kind is None or bool(name.rest)
-        yield top.doubted(f"{score.name!r} is not named as a confidence.", when=is_unnamed)
+        top = top.doubted(f"{score.name!r} is not named as a confidence.", when=is_unnamed)
+        yield top.doubted(f"{score.name!r} is often below chance, as no confidence is.", not is_confidence)
         if favoured and not name.is_top:  # as with a threshold above 0.5
             yield from binary
     elif pair and max(predicted.values(), default=0) > 0.95 * predicted.total():
@@ -228,7 +261,8 @@ def _beside(prediction: Column, question: Question, reading: Reading) -> Iterato
 def _top(reading: Reading, prediction: Column) -> Reading:
     if (len(prediction), columns.width(prediction)) != (len(reading.scores[0]), 1):
         raise UserError("Give one true label, one predicted label and one confidence a row.")
-    return Reading(reading.scores, reading.label, PROBABILITIES, prediction=prediction)
+    scale = kinds.scale_of(columns.matrix(reading.scores))
+    return Reading(reading.scores, reading.label, PROBABILITIES, prediction=prediction, scale=scale)
 
 
 def _one_of_two(
@@ -243,10 +277,10 @@ def _one_of_two(
         pair = [*pair, other if other and other not in names.Classes(pair) else f"not {pair[0]}"]
     is_ordered = bool(question.listed_classes or names.no_and_yes(pair))
     if hints.positive is None:
-        places = _places_by_name(name.rest, pair, is_ordered) | names.Classes(pair).indices([favoured])
+        places = places_by_name(name.rest, pair, is_ordered) | names.Classes(pair).indices([favoured])
     elif not (places := names.Classes(pair).indices([hints.positive])):
         raise unknown("class", hints.positive, [repr(text)[1:-1] for text in pair])
-    is_like_known = question.known_positive or (question.known_kind and question.needs_label)
+    is_like_known = question.known_positive or question.known_kind
     lacks_prediction = name.is_top and not (places or hints.classes or is_like_known)
     spellings = set(map(names.key, question.label.categories[0] if question.label else pair))
     may_be_of_label = name.kind is not None and names.key(name.rest) in names.OF_THE_LABEL - spellings
@@ -265,10 +299,10 @@ def _usual_places(question: Question, pair: list[str]) -> list[int]:
     natural = names.no_and_yes(pair)
     if places := names.Classes(pair).indices([question.known_positive or (natural[1] if natural else "")]):
         return list(places)
-    return [1] if question.known_classes and question.needs_label else [1, 0]
+    return [1] if question.known_classes else [1, 0]
 
 
-def _places_by_name(rest: str, pair: list[str], is_ordered: bool) -> set[int]:
+def places_by_name(rest: str, pair: list[str], is_ordered: bool) -> set[int]:
     """Which of the two classes the rest of a score's name may stand for."""
     classes, words = names.Classes(pair), names.words(rest)
     if rest in ("0", "1") and (is_ordered or all(map(names.is_integer, pair))):

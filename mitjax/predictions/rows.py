@@ -12,6 +12,8 @@ from mitjax.predictions.question import Hints
 from mitjax.predictions.sheet import Column, Sheet
 from mitjax.text import shortlist
 
+SPLIT_COLUMNS = ("split", "subset")
+
 # A column of the scores and one of the labels, for each part of a row's identity.
 _Key = list[tuple[Column, Column]]
 
@@ -24,7 +26,8 @@ def splits(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
 def _split_arrays(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
     listed = next((c for c in sheet.columns if names.key(c.name) in ("classnames", "classes")), None)
     parts: dict[str, list[Column]] = {}
-    for column in (column for column in sheet.columns if column is not listed):
+    # Those that start with our name say where the scores came from.
+    for column in (c for c in sheet.columns if c is not listed and not c.name.startswith("mitjax_")):
         split = next(filter(None, map(names.SPLITS.get, names.words(column.name))), "")
         is_label = names.key(column.name) in {*names.LABELS, names.key(hints.label_column or "label")}
         parts.setdefault(split, []).append(columns.as_labels(column) if is_label else column)
@@ -47,9 +50,7 @@ def _split_arrays(sheet: Sheet, hints: Hints) -> dict[str, Sheet]:
 
 
 def _split_rows(sheet: Sheet) -> dict[str, Sheet]:
-    found = [
-        c for c in sheet.columns if names.key(c.name) in ("split", "subset") and not columns.is_numeric(c)
-    ]
+    found = [c for c in sheet.columns if names.key(c.name) in SPLIT_COLUMNS and not columns.is_numeric(c)]
     if not found:
         return {"": sheet}
     marks = found[0].texts(lambda text: names.SPLITS.get(names.key(text), ""))

@@ -22,17 +22,15 @@ def write_probabilities(
     classes: Sequence[str] | None,
     ids: np.ndarray | None,
 ) -> None:
-    """Labelled rows. A CSV numbers the classes."""
-    count = probabilities.shape[1]
+    names = names_of(classes, probabilities.shape[1])
     with out.open() as file:
         if out.suffix == ".npy":
             np.save(file, probabilities.astype(np.float32))
         elif out.suffix == ".npz":
-            names = names_of(classes, count)
             _write_npz(file, names, ids, probabilities=probabilities.astype(np.float32), labels=labels)
         else:
-            rows = ([*row.tolist(), label] for row, label in zip(probabilities, labels, strict=True))
-            _write_table(file, [*(f"prob_{index}" for index in range(count)), "label"], rows, ids)
+            rows = ([*row.tolist(), names[label]] for row, label in zip(probabilities, labels, strict=True))
+            _write_table(file, [*(f"prob_{name}" for name in names), "label"], rows, ids)
 
 
 def write_decisions(

@@ -64,6 +64,10 @@ class Column:
             values = values.astype(np.int64)
         return np.array(checks.as_text(values), np.dtypes.StringDType())
 
+    def has_percent_sign(self) -> np.ndarray | bool:
+        """For each cell. The value of such a cell is a fraction already."""
+        return False
+
     def check_numbers(self, line: Callable[[int], int], others: Sequence["Column"]) -> None:
         """Raises if a cell of text is no number, or has another decimal mark than the other columns."""
 
@@ -94,6 +98,8 @@ class Headings(NamedTuple):
 def clean(text: str) -> str:
     """Evens out what looks the same: composed accents, no-break spaces, padding and leftover quotes."""
     text = text.strip() if text.isascii() else unicodedata.normalize("NFKC", text).strip()
+    # The apostrophe is what keeps a spreadsheet from running a cell as a formula.
+    text = text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
 
 

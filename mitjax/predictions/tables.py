@@ -78,6 +78,9 @@ class TextColumn(Column):
                         "Save them with one decimal mark and without thousands separators."
                     )
 
+    def has_percent_sign(self) -> np.ndarray | bool:
+        return pc.match_substring_regex(self.cells, "[%％]").to_numpy()
+
     def _first_with(self, mark: str) -> int | None:
         return checks.first(pc.match_substring(self.cells, mark).to_numpy())
 
@@ -147,7 +150,7 @@ def read_text(file: IO[bytes], headings: Headings) -> Sheet:
     separator = _separator([line for line in head if line.strip()], is_heading)
     head = [_squeezed(line, separator) for line in head]
     if not (numbered := list(_rows(head, separator))):
-        raise UserError("It is empty. Save the predictions again.")
+        raise UserError("It is empty. Save it again.")
     header, start = _find_header([_trimmed(cells) for _, cells in numbered], is_heading)
     rows, above = [cells for _, cells in numbered[start:]], numbered[start - 1][0] if start else 0
     # Spreadsheets pad rows with empty cells, which are no columns.
@@ -168,7 +171,7 @@ def _decoded(file: IO[bytes]) -> IO[str]:
     file.seek(0)
     encoding = chardet.detect(file.read(2**17), include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
-        raise UserError("It is neither text nor NumPy's format. Save the predictions as CSV, .npy or .npz.")
+        raise UserError("It is neither text nor NumPy's format. Save it as CSV, .npy or .npz.")
     file.seek(0)
     return io.TextIOWrapper(file, encoding, errors="backslashreplace")
 
@@ -257,7 +260,7 @@ def _find_header(rows: list[list[str]], is_heading: Callable[[str], bool]) -> tu
     index = max(candidates)[-1]
     header, data = rows[index], rows[index + 1 :]
     if not data:
-        raise UserError("It has a header but no rows. Save the predictions again.")
+        raise UserError("It has a header but no rows. Save it again.")
     # R's write.table gives its row names no heading.
     row_names = {cells[0] for cells in data if len(cells) == len(header) + 1 and not _has_fraction(cells[:1])}
     return [""] * (len(row_names) == len(data)) + header, index + 1

@@ -28,7 +28,10 @@ def numbers_in(group: columns.Group, sheet: Sheet) -> np.ndarray:
 
 def _no_probabilities(scores: np.ndarray, place: str) -> str:
     if len(scores) == 1:
-        return f"The score in {place} is {scores[0]:.6g}, which is no probability. Correct that row."
+        return (
+            f"The score in {place} is {scores[0]:.6g}, which is no probability. Correct that row or, if the "
+            "scores are percentages, divide them all by 100."
+        )
     return (
         f"The scores in {place} are no probabilities: they run from {scores.min():.6g} to "
         f"{scores.max():.6g} and sum to {scores.sum():.6g}. Correct that row."
@@ -39,7 +42,10 @@ def _scores_of(reading: Reading, sheet: Sheet) -> np.ndarray:
     """A column for each of the reading's classes, or the one column of confidences."""
     scores = numbers_in(reading.scores, sheet)
     if reading.kind == PROBABILITIES:
-        scores = kinds.as_fractions(scores)
+        if scores.shape[1] > 1:
+            scores = kinds.by_their_sums(scores)
+        elif reading.scale > 1:
+            scores = scores / np.where(reading.scores[0].has_percent_sign(), 1, reading.scale).reshape(-1, 1)
         if (row := checks.first(~kinds.probability_rows(scores))) is not None:
             raise UserError(_no_probabilities(scores[row].astype(np.float64), sheet.locate(row)))
         scores = scores if scores.min() >= 0 and scores.max() <= 1 else scores.clip(0, 1)

@@ -1,13 +1,11 @@
 """The form of a run's `logits.npz`, which the files of `evaluate --save` share."""
 
-import zipfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-_ORIGIN = "mitjax_fingerprint"
+from mitjax.predictions.provenance import Provenance
 
 
 class SplitLogits(NamedTuple):
@@ -19,10 +17,10 @@ class SplitLogits(NamedTuple):
 
 
 def write_logits(
-    file: IO[bytes], class_names: Sequence[str], splits: Mapping[str, tuple], origin: str | None = None
+    file: IO[bytes], class_names: Sequence[str], splits: Mapping[str, tuple], provenance: Provenance
 ) -> None:
-    """Each split is as in `SplitLogits`, but may lack its labels. `origin` tells which model gave them."""
-    arrays: dict[str, Any] = {_ORIGIN: origin}
+    """Each split is as in `SplitLogits`, but may lack its labels."""
+    arrays: dict[str, Any] = provenance.to_arrays()
     for split, parts in splits.items():
         arrays |= {f"{split}_{name}": part for name, part in zip(SplitLogits._fields, parts, strict=True)}
     arrays["class_names"] = np.array(class_names, str)
@@ -39,11 +37,3 @@ def read_logits(file: IO[bytes], splits: Sequence[str]) -> dict[str, SplitLogits
             )
             for split in splits
         }
-
-
-def origin_of_logits(path: Path) -> str | None:
-    """None unless `write_logits` wrote the file, and was given one."""
-    if not zipfile.is_zipfile(path):
-        return None
-    with np.load(path) as arrays:
-        return str(arrays[_ORIGIN]) if _ORIGIN in arrays else None

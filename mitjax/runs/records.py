@@ -17,9 +17,11 @@ from mitjax.calibration.assessment import Assessor
 from mitjax.calibration.predictions import from_logits
 from mitjax.data.splits import Dataset
 from mitjax.errors import Caveat
+from mitjax.predictions.provenance import Provenance
 from mitjax.run_files import EPOCH_LOG, EVENTS, LOGITS, RELIABILITY, RESULTS
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.logits import SplitLogits, write_logits
+from mitjax.runs.stored import StoredRun
 from mitjax.training.checkpoint_format import Progress
 from mitjax.training.devices import Devices
 from mitjax.version import __version__
@@ -69,9 +71,6 @@ def write_results(
         name: SplitLogits(logits[name], split.labels, split.file_names() or None)
         for name, split in dataset.held_out.items()
     }
-    write_logits(archive := io.BytesIO(), dataset.class_names, splits)
-    folder.write(LOGITS, archive.getvalue())
-
     assessor = Assessor.from_logits(logits["val"], dataset.val.labels, dataset.class_names)
     assessment = assessor.assess(from_logits(logits["test"], dataset.test.labels))
     # A user's own model may come trained, and a kept head is. Any other starts with a random head.
@@ -93,8 +92,12 @@ def write_results(
         "versions": library_versions(),
         "devices": devices.describe(),
     }
-    # Last, since it marks the run as finished.
-    folder.write_json(RESULTS, about_the_run | assessment.figures_json())
+    doubts = [each.text for each in dataset.caveats if each.of_validation]
+    results = about_the_run | assessment.figures_json() | {"validation_warnings": doubts}
+    provenance = Provenance(StoredRun(folder, results).origin, doubts)
+    write_logits(archive := io.BytesIO(), dataset.class_names, splits, provenance)
+    folder.write(LOGITS, archive.getvalue())
+    folder.write_json(RESULTS, results)  # Last, since it marks the run as finished.
 
 
 def library_versions() -> dict[str, str]:

@@ -30,7 +30,7 @@ from mitjax.runs.logits import SplitLogits, read_logits
 EVALUATION_VERSION = 1
 
 _FACTS = ("dataset", "backbone", "method", "n_train", "data_fingerprint")
-# Warnings are stored as plain text. Only released runs could validate on training images.
+# The releases did not set these warnings apart.
 _ABOUT_VALIDATION = re.compile(r"The validation set of |[\d,]+ of the [\d,]+ validation images are identical")
 
 
@@ -127,7 +127,8 @@ class StoredRun:
     @property
     def validation_warnings(self) -> list[str]:
         """Those of `warnings` that are about its validation rows, and so end with a fit on other rows."""
-        return [text for text in self.warnings if _ABOUT_VALIDATION.match(text)]
+        listed = self.results.get("validation_warnings") or []
+        return [text for text in self.warnings if text in listed or _ABOUT_VALIDATION.match(text)]
 
     @functools.cached_property
     def splits(self) -> dict[str, SplitLogits]:

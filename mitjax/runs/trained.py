@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from mitjax.calibration.policy import Policy
-from mitjax.calibration.predictions import ZERO_PROBABILITY
+from mitjax.calibration.predictions import ZERO_PROBABILITY, from_logits
 from mitjax.config.defaults import OWN_DATA
 from mitjax.config.user_code import Function, importable
 from mitjax.data.augmentation import Preprocessing
@@ -26,8 +26,14 @@ from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.images.pictures import is_image_shape
 from mitjax.models.catalogue import NETWORKS, build_model
-from mitjax.predictions.fitted_calibrator import FittedCalibrator, ScoreFormat, open_calibrator
-from mitjax.run_files import CHECKPOINTS, MODEL_CODE
+from mitjax.predictions.fitted_calibrator import (
+    FittedCalibrator,
+    Origin,
+    fingerprint_of_rows,
+    open_calibrator,
+)
+from mitjax.predictions.new_scores import ScoreFormat
+from mitjax.run_files import CHECKPOINTS, LOGITS, MODEL_CODE
 from mitjax.runs.folder import RESTORE
 from mitjax.runs.stored import StoredRun
 from mitjax.training import step
@@ -66,8 +72,8 @@ class Run:
         if not stored.config.model.function and (name := stored.config.model.name) not in NETWORKS:
             raise UserError(f"The run in {stored} is damaged, or newer: this mitjax knows no model {name!r}.")
         if calibrator:
-            self.calibrator = calibrator.for_classes(self.class_names, f"the run {stored}")
-            self.warnings = _warnings_with(calibrator, stored)
+            calibrator.check_model(self.class_names, stored.origin, f"the run {stored}")
+            self.calibrator, self.warnings = calibrator, _warnings_with(calibrator, stored)
         else:
             self.calibrator = _own_calibrator(stored)
             self.warnings = stored.warnings + ([] if self.temperature else [_UNSCALED])
@@ -165,7 +171,7 @@ def load_run(workdir: str | os.PathLike[str], calibrator: GivenCalibrator = None
 
     It needs only the run's folder. If the run has a `model.function`, this runs that code.
     `calibrator` is a fitted one, or the path of a saved one, to use in place of the run's temperature.
-    An unfinished, damaged or newer run raises a ValueError.
+    Another run's calibrator, or an unfinished, damaged or newer run, raises a ValueError.
     """
     run = open_run(workdir, calibrator)
     for warning in run.warnings:
@@ -186,19 +192,29 @@ def _own_calibrator(stored: StoredRun) -> FittedCalibrator:
     policy, names = Policy("none", {}, 0), stored.class_names
     if stored.temperature:
         policy = Policy("temperature", stored.temperature, stored.results.get("n_val") or 0)
-    return FittedCalibrator(policy, ScoreFormat("logits", len(names), names, ZERO_PROBABILITY, stored.origin))
+    return FittedCalibrator(
+        policy, ScoreFormat("logits", len(names), names, ZERO_PROBABILITY), Origin(stored.origin)
+    )
 
 
 def _warnings_with(calibrator: FittedCalibrator, stored: StoredRun) -> list[str]:
-    found = stored.warnings + calibrator.warnings
-    if calibrator.method not in ("none", "temperature"):
-        found = [text for text in found if not text.startswith(SHIFTED_FREQUENCIES)]
-    if calibrator.inputs.run not in (None, stored.origin):
-        found.append(
-            "The calibrator was fitted on another run or on an ensemble, so its confidences and "
-            "guarantees do not hold for this one. Fit one with `mitjax calibrate RUN --save`."
-        )
-    return list(dict.fromkeys(found))
+    shifted = [text for text in stored.warnings if text.startswith(SHIFTED_FREQUENCIES)]
+    ended = [] if calibrator.method in ("none", "temperature") else shifted
+    # The warnings about the run's own temperature are stored as plain text, and all name its rows.
+    of_rows = [text for text in stored.warnings if "validation" in text and text not in shifted]
+    if (of_rows := of_rows + stored.validation_warnings) and _has_other_rows(calibrator, stored):
+        ended = ended + of_rows
+    return list(
+        dict.fromkeys([*(text for text in stored.warnings if text not in ended), *calibrator.warnings])
+    )
+
+
+def _has_other_rows(calibrator: FittedCalibrator, stored: StoredRun) -> bool:
+    """Whether it is known to have been fitted on other rows than the run's validation rows."""
+    if calibrator.origin.rows is None or not stored.folder.holds(LOGITS):
+        return False
+    val = stored.splits["val"]
+    return not len(val.labels) or calibrator.origin.rows != fingerprint_of_rows(from_logits(*val[:2]))
 
 
 def _checked(picture: Any) -> np.ndarray | Image.Image:

@@ -112,7 +112,7 @@ def test_any_single_row_of_logits_is_served(row):
     expected = softmax(np.array([row]) / plain_temperature(VAL, VAL_LABELS), axis=1)
     assert calibrator(np.array([row])) == approx(expected, abs=1e-5)
     with pytest.raises(ValueError, match="probabilities"):
-        calibrator(expected)
+        calibrator(softmax(VAL[:1], axis=1))
 
 
 def test_ties_at_the_threshold_stay_in_the_set():
@@ -157,7 +157,7 @@ def test_no_input_is_overwritten(run):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade mitjax"),
+        ({"format_version": 3}, "Upgrade mitjax"),
         ({"format": None}, "not a calibrator"),
         ({"method": "spline"}, "spline"),
         ({"method": "vector"}, "damaged"),

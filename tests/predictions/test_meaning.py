@@ -21,8 +21,9 @@ from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_hint_options, hint_keywords
 from mitjax.errors import UserError
 from mitjax.predictions.question import Hints
-from mitjax.predictions.reader import load, load_scores
+from mitjax.predictions.reader import load
 from tests.calibration.helpers import simulate
+from tests.predictions.helpers import new_scores
 
 ROWS = 120
 LOGITS, Y3 = simulate(ROWS, 3, signal=1.5)
@@ -204,7 +205,7 @@ def test_calibrated_outputs_are_read_again(saved, tmp_path, classes, suffix):
         np.savez(path, id=IDS, probabilities=P3, sets=sets, accepted=accepted, class_names=classes)
     model = load(path, saved({"id": IDS[SHUFFLE], "label": classes[Y3][SHUFFLE]}, "y.csv"))
     assert_reads(model, THREE)
-    found = load_scores(path, expected_class_names=classes[::-1].tolist(), expected_kind="probabilities")
+    found = new_scores(path, names=classes[::-1].tolist(), kind="probabilities")
     assert (found.scores, found.ids.tolist()) == (approx(P3[:, ::-1]), IDS.tolist())
 
 
@@ -338,22 +339,21 @@ def test_validation_classes_are_put_in_the_test_rows_order(saved):
         (each("V{}", P3, "123"), None, P3),
         ({"score": P, "label": MAIL[Y2]}, MAIL, P2),
         ({"prob_ham": 1 - P}, MAIL, P2),
-        ({"y_true": Y2, "y_pred": PRED2, "y_prob": P}, None, P2),
+        ({"y_true": Y2, "y_pred": PRED2, "y_prob": P}, np.array(["no", "yes"]), P2),
         (each("{}", P2[:, ::-1], MAIL[::-1]), MAIL, P2),
-        (each("V{}", NOISE) | {"xgb": P}, MAIL, P2),
-        ({"target": P}, None, P2),
+        ({"xgb": P}, MAIL, P2),
+        ({"p": P}, None, P2),
     ],
 )
 def test_unlabelled_scores_come_in_the_expected_order(saved, columns, classes, expected):
     path, names = saved({"id": IDS} | columns), None if classes is None else classes.tolist()
-    found = load_scores(
+    found = new_scores(
         path,
-        Hints(),
-        expected_classes=expected.shape[1],
-        expected_class_names=names,
-        expected_positive=names and names[1],
+        count=expected.shape[1],
+        names=names,
+        lone_class=names[1] if names and len(names) == 2 else None,
     )
-    assert (found.scores, found.kind) == (approx(expected), "probabilities")
+    assert found.scores == approx(expected)
     assert (found.class_names, found.ids.tolist()) == (names, IDS.tolist())
 
 
@@ -361,23 +361,23 @@ def test_unlabelled_scores_come_in_the_expected_order(saved, columns, classes, e
 def test_unlabelled_arrays_keep_their_order_and_type(tmp_path, scores, kind):
     np.save(path := tmp_path / "scores.npy", scores := scores.astype(np.float32))
     for source in (scores, path, {kind: scores}, {f"test_{kind}": scores, f"val_{kind}": NOISE}):
-        found = load_scores(source, expected_class_names=list(TREES), expected_kind=kind)
+        found = new_scores(source, names=list(TREES), kind=kind)
         assert (found.scores.dtype, found.class_names, found.ids) == (np.float32, list(TREES), None)
         assert np.array_equal(found.scores, scores)
-    assert load_scores(scores[:1], expected_classes=3, expected_kind=kind).scores.shape == (1, 3)
+    assert new_scores(scores[:1], count=3, kind=kind).scores.shape == (1, 3)
 
 
 def test_a_label_column_without_a_header_is_no_score(saved):
     np.savetxt(text := io.StringIO(), np.column_stack([LOGITS, Y3]))
     Path(path := saved({})).write_text(text.getvalue())
-    assert load_scores(path, Hints(), expected_classes=3, expected_kind="logits").scores == approx(LOGITS)
+    assert new_scores(path, count=3, kind="logits").scores == approx(LOGITS)
 
 
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
         (each("{}", LOGITS, ["ash", "elm", "yew"]), "Its classes are"),
-        (each("{}", LOGITS, TREES) | {"yew": NOISE[:, 0]}, "open whether these are classes: 'yew'"),
+        (each("{}", LOGITS, TREES) | {"yew": NOISE[:, 0]}, "4 classes where 3"),
         (each("logit_{}", LOGITS, TREES) | {"logit_yew": NOISE[:, 0]}, "4 classes where 3"),
         (each("logit_{}", LOGITS[:, :2]), "2 classes where 3"),
         (each("{}", P3, TREES), "holds probabilities"),
@@ -386,4 +386,4 @@ def test_a_label_column_without_a_header_is_no_score(saved):
 )
 def test_scores_of_other_classes_or_another_kind_are_refused(saved, columns, message):
     with pytest.raises(UserError, match=message):
-        load_scores(saved(columns), Hints(), expected_class_names=list(TREES), expected_kind="logits")
+        new_scores(saved(columns), names=list(TREES), kind="logits")

@@ -9,7 +9,8 @@ from pytest import approx
 import mitjax
 from mitjax.errors import UserError
 from mitjax.predictions.question import Hints
-from mitjax.predictions.reader import load, load_scores
+from mitjax.predictions.reader import load
+from tests.predictions.helpers import new_scores
 from tests.predictions.test_meaning import (
     BINARY,
     IDS,
@@ -140,9 +141,9 @@ def test_a_calibrator_remembers_whose_score_it_was_fitted_on(csv, tmp_path):
     ],
 )
 def test_unlabelled_scores_are_not_guessed_at(csv, columns, names, kind):
-    with pytest.raises(UserError, match="do not settle"):
-        load_scores(csv(columns), expected_classes=2, expected_class_names=names, expected_kind=kind)
+    with pytest.raises(UserError, match=r"do not settle|only the top label"):
+        new_scores(csv(columns), count=2, names=names, kind=kind)
 
 
 def test_ids_come_out_as_they_were_typed(csv):
-    assert load_scores(csv({"id": ["1.10", "1.1"], "prob": P[:2]})).ids.tolist() == ["1.10", "1.1"]
+    assert new_scores(csv({"id": ["1.10", "1.1"], "prob": P[:2]})).ids.tolist() == ["1.10", "1.1"]

@@ -1,0 +1,58 @@
+"""Validation rows that repeat one another. A guarantee needs independent rows, so copies count once."""
+
+import numpy as np
+
+from mitjax.calibration.predictions import Predictions
+
+_COMPARED_CLASSES = 64
+_FEWEST_DISTINCT, _LEAST_REPEATS = 10, 0.05
+# Ties of coarse scores show in rows of one score and two labels, and in scores that are one step apart.
+_MOST_CONFLICTS, _MOST_NEIGHBOURS = 0.05, 0.1
+
+
+def without_copies(rows: Predictions, ids: np.ndarray | None) -> Predictions:
+    if ids is not None:
+        rows = rows.take(_first_of_each_id(rows.labels, ids))
+    return rows.take(_first_of_each_score(rows))
+
+
+def _first_of_each_id(labels: np.ndarray, ids: np.ndarray) -> np.ndarray | slice:
+    """An example has one label. The id of a site or of a model recurs with many, and shows no copy."""
+    members = np.unique(ids, return_inverse=True)[1]
+    members = np.where(np.isin(ids.astype(object), ["", "nan", "NA"]), -1 - np.arange(len(ids)), members)
+    groups, sizes = np.unique(members, return_counts=True)
+    firsts = np.unique(members * (labels.max() + 1) + labels, return_index=True)[1]
+    is_of_examples = len(firsts) - len(groups) <= _MOST_CONFLICTS * np.sum(sizes > 1)
+    return np.sort(firsts) if is_of_examples and len(groups) >= _FEWEST_DISTINCT else slice(None)
+
+
+def _first_of_each_score(rows: Predictions) -> np.ndarray | slice:
+    """The less confident half decides, since sure rows tie by chance even among fine scores."""
+    weights = np.random.default_rng(0).uniform(1, 2, min(rows.num_classes, _COMPARED_CLASSES))
+    gaps = np.maximum(rows.gaps[:, : len(weights)], -1e4, dtype=np.float64)
+    of_logits = np.einsum("ij,j->i", gaps, weights)
+    _, firsts, members, sizes = np.unique(of_logits + rows.confidence, True, True, True)
+    if not _FEWEST_DISTINCT <= len(firsts) < len(rows):
+        return slice(None)
+    is_unsure = rows.confidence[firsts] <= np.median(rows.confidence[firsts])
+    unsure, repeats = firsts[is_unsure], sizes[is_unsure]
+    conflicting = np.unique(members[rows.labels != rows.labels[firsts][members]])
+    of_probabilities = np.einsum("ij,j->i", np.exp(gaps[unsure]), weights) * rows.confidence[unsure]
+    if (
+        np.sum(repeats - 1) < max(3, _LEAST_REPEATS * len(repeats))
+        or is_unsure[conflicting].sum() > _MOST_CONFLICTS * np.sum(repeats > 1)
+        or _lie_on_a_grid(of_logits[unsure])
+        or _lie_on_a_grid(of_probabilities)
+    ):
+        return slice(None)
+    # A group that is larger than any of the copies is a tie of several rows, each with its copies.
+    kept = np.where(sizes > repeats.max(), np.round(sizes / repeats.mean()), 1)
+    order = np.argsort(members, kind="stable")
+    rank = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[members[order]]
+    return np.sort(order[rank < kept[members[order]]])
+
+
+def _lie_on_a_grid(values: np.ndarray) -> bool:
+    steps = np.sort(np.diff(np.sort(values)))
+    steps = steps[steps > 1e-7]
+    return len(steps) > 1 and bool(np.mean(steps[1:] < 1.01 * steps[0]) > _MOST_NEIGHBOURS)

@@ -145,6 +145,7 @@ def _ranked(question: Question, expected: ScoreFormat) -> list[list[Group]]:
     named = arrays + [group for group in groups if name(group[0]).kind is not None]
     bare = [group for group in groups if group not in named]
     lone = [[c] for c in singles if name(c).is_plain or name(c).kind or question.names_a_class(c)]
+    lone = [each for each in lone if not any(each[0] in group for group in groups)]
     return [named, *([lone, bare] if expected.lone_class else [bare, lone]), [[c] for c in singles]]
 
 

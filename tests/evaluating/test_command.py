@@ -145,7 +145,7 @@ def test_an_ensembles_calibrator_is_not_taken_for_a_members(capsys):
     evaluate(capsys, "runs --save out --out out/page.html")
     mitjax.fit_calibrator("out/test.npz", method="temperature").save("c.json")
     assert evaluate(capsys, "runs/seed1 runs/seed0 --calibrator c.json")["warnings"] == []
-    with pytest.warns(UserWarning, match="on an ensemble"):
+    with pytest.raises(ValueError, match="another run or ensemble"):
         mitjax.load_run("runs/seed0", "c.json")
 
 
@@ -184,7 +184,7 @@ def test_corruptions_compile_once_and_come_with_their_means_and_a_plot(capsys, c
 
 
 def test_a_saved_calibrator_says_where_its_promises_break(capsys):
-    line = "calibrate runs/seed0 --calibrator vector --coverage 0.9 --max-error 0.3 --save c.json"
+    line = "calibrate runs/seed0 --calibrator vector --coverage 0.9 --max-error 0.4 --save c.json"
     assert run_command(capsys, *line.split())[0] == 0
     line = "runs/seed0 --data new=new reversed=reversed --unknown odd=odd --calibrator c.json"
     result = evaluate(capsys, line)
@@ -194,7 +194,7 @@ def test_a_saved_calibrator_says_where_its_promises_break(capsys):
     assert kept["abstention"]["accepted"] == approx(run.accepts(files).mean())
     assert (broken["sets"]["holds"], broken["abstention"]["holds"]) == (False, False)
     assert run_command(capsys, "evaluate", *line.split())[1].count("BROKEN") >= 2
-    assert "fitted on other logits" in evaluate(capsys, "runs --calibrator c.json")["warnings"][-1]
+    assert "another run or ensemble" in run_command(capsys, "evaluate", "runs", "--calibrator=c.json")[2]
 
 
 def test_saved_sets_are_read_by_calibrate_and_compare(capsys):

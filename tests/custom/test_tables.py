@@ -41,6 +41,7 @@ def rows_of(file, **keys):
     [
         ("file,label", "train/{id}.png,{label}"),
         ("id,region", "{id},{label}"),
+        ("file, label", '"{id}", "{label}"'),
         ("Image ID;Class", "{number};{label}"),
         ("Photos of May;;\r\n\r\nPath;Label;\r", "train\\{id}.PNG;{label};\r"),
         (",patient_id,filename,target", "{row},7,{root}/train/{id}.png,{label}"),
@@ -79,6 +80,14 @@ def test_faulty_rows_are_named_by_line(root):
         "  line 6: '002' has an empty label",
         "  line 7: '010' has an empty group and has the split 'later', which is not train, val or test",
     ]
+
+
+@pytest.mark.parametrize(("label", "encoding"), [("狗", "gbk"), ("роза", "cp1251"), ("ばら", "shift_jis")])
+def test_labels_in_a_code_page_are_never_guessed(label, encoding, root):
+    text = f"id,label\n001,{label}\n002,b\n"
+    assert ("001.png", label) in rows_of(written(root, text))["train"]
+    with pytest.raises(UserError, match=r"UTF-8|neither text"):
+        rows_of(written(root, text, encoding=encoding))
 
 
 def test_a_namesake_is_never_taken_for_a_file(root):

@@ -41,6 +41,7 @@ _SPLITS = SPLIT_NAMES | {"dev": "val"}
 _NO_VALUE = re.compile(r"n/?a|nan|null|none|<na>|\?", re.IGNORECASE)
 _NO_LABEL = re.compile(f"|-1?|unknown|unlabell?ed|{_NO_VALUE.pattern}", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
+_CONTROL = re.compile(r"[\0-\x1f\x7f]")
 _MAX_NAMED = 20
 
 
@@ -127,7 +128,8 @@ def _rows(table: Path, sheet: Sheet, keys: TableKeys, needs_labels: bool = True)
         found = _named(sheet, given) if given is not None else candidates
         if len(found) == 1:
             return found[0]
-        role, headings = key.removesuffix("_column"), [each.name for each in sheet.columns]
+        role, headings = key.removesuffix("_column"), shortlist([each.name for each in sheet.columns])
+        headings = headings if sheet.has_names else "unnamed, or have no heading that mitjax knows"
         problem = (
             f"has no column {given!r}" if given is not None else f"has no heading that names the {role}s"
         )
@@ -136,7 +138,7 @@ def _rows(table: Path, sheet: Sheet, keys: TableKeys, needs_labels: bool = True)
                 f"has the columns {shortlist([each.name for each in found])}, and each may hold the {role}s"
             )
         raise UserError(
-            f"The table {table} {problem}. Its columns are {shortlist(headings)}. "
+            f"The table {table} {problem}. Its columns are {headings}. "
             f"Head the right one `{role}`, or train with --config.data.{key}=NAME."
         )
 
@@ -145,7 +147,9 @@ def _rows(table: Path, sheet: Sheet, keys: TableKeys, needs_labels: bool = True)
     split = _split_column([each for each in columns if each.name != keys.label_column])
     rest = [each for each in columns if all(each is not taken for taken in (file, split, group))]
     # Kaggle's tables often have just two columns, as in `id,has_cactus`.
-    candidates = _headed(rest, _LABEL_HEADINGS) or (rest if len(rest) == 1 else [])
+    candidates = _headed(rest, _LABEL_HEADINGS) or (
+        rest if len(rest) == 1 and not names.is_id(rest[0].name) else []
+    )
     count = len(file)
     return list(
         map(
@@ -191,7 +195,9 @@ def _cells(column: Column) -> list[str]:
     if len(cells) != len(column):
         raise UserError(f"The column {column.name!r} holds several values in a row. Give each image one.")
     empty = "nan" if type(column) is Column else ""
-    return ["" if cell == empty else unicodedata.normalize("NFC", cell) for cell in cells]
+    # After `, ` a parser keeps a cell's quotes. Exports of fixed width pad with NULs.
+    bare = (re.sub(r'^"(.*)"$', r"\1", cell.strip("\0")) for cell in cells)
+    return ["" if cell == empty else unicodedata.normalize("NFC", cell) for cell in bare]
 
 
 def _values(column: Column) -> list[str]:
@@ -299,6 +305,7 @@ def _check(
     def place(row: _Row) -> str:
         return f"line {sheet.line(row.number)}" if sheet.line else f"row {row.number + 1}"
 
+    garbled = {label for label in {row.label for row in matches} if _is_garbled(label, table)}
     first: dict[Path, _Row] = {}
     faults: list[tuple[_Row, str, _Row | None]] = []
     for row, files in matches.items():
@@ -308,6 +315,8 @@ def _check(
             "is missing": row.name and not files,
             f"may be any of {shortlist([file.name for file in files]) if files[1:] else ''}": files[1:],
             "has an empty label": needs_labels and not row.label,
+            "has a label with a line break or a control character": _CONTROL.search(row.label),
+            "has a label in an unknown encoding; save the table as CSV UTF-8": row.label in garbled,
             "has an empty group": row.group == "",
             f"has the split {row.split!r}, which is not train, val or test": row.split not in _SPLITS,
             "is repeated": earlier is not row,
@@ -319,7 +328,7 @@ def _check(
     # A few of each kind, so that many missing files hide no other fault.
     shown: dict[str, list[str]] = {}
     for row, text, repeated in faults:
-        if len(lines := shown.setdefault(text[:16], [])) < _MAX_NAMED:
+        if len(lines := shown.setdefault(text[:14], [])) < _MAX_NAMED:
             origin = f", after {place(repeated)}" if repeated else ""
             lines.append(one_line(f"  {place(row)}: {row.name[:200]!r} {text}{origin}"))
     lines = [line for kind in shown.values() for line in kind]
@@ -329,3 +338,10 @@ def _check(
     if not all(matches.values()):
         remedy += f" The files were sought in {folder}. For training, data.image_folder names another folder."
     raise UserError("\n".join([f"{len(faults):,} of the rows of {table} cannot be used:", *lines, remedy]))
+
+
+def _is_garbled(label: str, table: Path) -> bool:
+    """Text that is not Unicode is read as Western European. Chinese or Russian then turns into accents."""
+    letters = "".join(char if char.encode("cp1252", "ignore") else " " for char in label)
+    is_odd = re.search(r"[^\0-\x7f]{3}|^[^\0-\x7f]{2}$|\\x[89][0-9a-f]", letters) is not None
+    return is_odd and label.encode() not in table.read_bytes()

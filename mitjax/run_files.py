@@ -11,6 +11,8 @@ CHECKPOINTS = "checkpoints"
 LOGITS = "logits.npz"
 RELIABILITY = "reliability.png"
 RESULTS = "results.json"
+SPLITS = "splits.csv"
+LINEAGE = "lineage.npz"
 EVALUATIONS = "evaluations"
 MODEL_CODE = "model_code.py"
 LOCK = ".lock"
@@ -24,6 +26,8 @@ PARTS = (
     LOGITS,
     RELIABILITY,
     RESULTS,
+    SPLITS,
+    LINEAGE,
     EVALUATIONS,
     MODEL_CODE,
     DIGEST,

@@ -14,7 +14,7 @@ from PIL import Image
 
 from mitjax.errors import UserError
 from mitjax.images import levels, pictures
-from mitjax.images.decoding import NEWEST, Decoding
+from mitjax.images.decoding import Decoding
 from mitjax.images.pictures import Original
 from mitjax.images.pixels import to_pixels
 from mitjax.text import one_line, shortlist
@@ -62,26 +62,17 @@ class ImageList:
         """Opens every image, and decodes only those of 16 bits."""
         return self.each(_level_range, range(len(self)))
 
-    def check(self, decoding: Decoding, on_image: Callable[[], object]) -> None:
-        """Decodes every image, and keeps none."""
-        if faults := self._decoding_faults(decoding, on_image):
-            raise self._refusal(faults)
-
     def each(self, work: Callable[[Original], T], rows: Sequence[int]) -> list[T]:
         results, faults = self._attempt(work, rows)
         if not faults:
             return results
         # The user should hear of all damage at once. Only what is past a limit is refused without that wait.
         if not any(isinstance(error, pictures.TooLarge) for error in faults.values()):
-            faults = self._decoding_faults(NEWEST, lambda: None) | faults
+            faults = self._decoding_faults() | faults
         raise self._refusal(faults)
 
-    def _decoding_faults(self, decoding: Decoding, on_image: Callable[[], object]) -> dict[int, Exception]:
-        def decode(image: Original) -> None:
-            to_pixels(image, 1, decoding)
-            on_image()
-
-        return self._attempt(decode, range(len(self)))[1]
+    def _decoding_faults(self) -> dict[int, Exception]:
+        return self._attempt(lambda image: to_pixels(image, 1), range(len(self)))[1]
 
     def _attempt(
         self, work: Callable[[Original], T], rows: Sequence[int]

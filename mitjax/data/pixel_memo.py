@@ -17,10 +17,9 @@ _SEAL = "seal.zip"
 
 
 class PixelMemo(NamedTuple):
-    """Each split's pixels and a 64-bit hash of each image. The fingerprint covers classes and labels too."""
+    """Each split's pixels. The fingerprint covers classes and labels too."""
 
     pixels: Mapping[str, np.ndarray]
-    digests: Mapping[str, np.ndarray]
     fingerprint: str
 
 
@@ -33,8 +32,7 @@ def load(folder: Path) -> PixelMemo | None:
                 split: np.memmap(folder / f"{split}.uint8", np.uint8, "r", shape=tuple(shape))
                 for split, shape in seal["shapes"].items()
             }
-            digests = {split: memo.read(folder / _SEAL, split) for split in pixels}
-            return PixelMemo(pixels, digests, seal["fingerprint"])
+            return PixelMemo(pixels, seal["fingerprint"])
     return None
 
 
@@ -49,18 +47,15 @@ def write(
         split: mapped.spool(functools.partial(decode, split), len(each), folder / f"{split}.uint8")
         for split, each in labels.items()
     }
-    fingerprint, digests = hashlib.sha256(json.dumps(list(class_names)).encode()), {}
+    fingerprint = hashlib.sha256(json.dumps(list(class_names)).encode())
     for split, images in sorted(pixels.items()):
         fingerprint.update(f"{split} {len(images)} {images.shape[1:]}".encode())
-        hashes = bytearray()
         for chunk in mapped.chunks(images, np.arange(len(images))):
             fingerprint.update(chunk.data)
-            hashes += b"".join(hashlib.sha256(image.data).digest()[:8] for image in chunk)
         fingerprint.update(labels[split].tobytes())
-        digests[split] = np.frombuffer(hashes, "<u8")
     shapes = {split: images.shape for split, images in pixels.items()}
     seal = {"shapes": shapes, "fingerprint": fingerprint.hexdigest()[:32], "crc32": _checksum(folder)}
-    memo.write(folder / _SEAL, {"seal": seal, **digests})
+    memo.write(folder / _SEAL, {"seal": seal})
 
 
 def _checksum(folder: Path) -> int:

@@ -15,23 +15,26 @@ SHIFTED_FREQUENCIES = (
 )
 
 
-def find_caveats(data: Collection, dataset: Dataset) -> list[Caveat]:
-    of_test = _overlap(data, dataset.train, dataset.test, "test", "The test figures will look too good")
-    of_val = _overlap(
-        data, dataset.train, dataset.val, "validation", "The scaled model will be overconfident"
-    )
-    if len(dataset.val) < MIN_VAL_SIZE:
-        outcome = "the confidences may be far off" if len(dataset.val) else "the confidences stay unscaled"
+def find_caveats(data: Collection, dataset: Dataset, has_folds: bool) -> list[Caveat]:
+    """Of one's own images. Only the splits of a released run can share any."""
+    of_test = _overlap(dataset.train, dataset.test, "test", "The test figures will look too good")
+    outcome = "The scaled model will be overconfident"
+    of_val = [] if has_folds else _overlap(dataset.train, dataset.val, "validation", outcome)
+    if (count := len(np.unique(_originals(dataset.val)))) < MIN_VAL_SIZE:
+        outcome = "the confidences may be far off" if count else "the confidences stay unscaled"
+        folds = "set data.folds=5, which validates on every image outside the test split, or " * (
+            not has_folds
+        )
         of_val.append(
-            f"The validation set of {len(dataset.val)} images is too small to fit a temperature, so "
-            f"{outcome}. Use {MIN_VAL_SIZE} or more: add images, or raise data.val_size."
+            f"The validation set of {count} {'distinct ' * (count < len(dataset.val))}images is too small to "
+            f"fit a temperature, so {outcome}. Use {MIN_VAL_SIZE} or more: {folds}add images."
         )
     return [
         *(
             Caveat(text, affects_predictions=False)
             for text in (*(data.warnings or _darkness(dataset.train)), *of_test)
         ),
-        *map(Caveat, of_val),
+        *(Caveat(text, of_validation=True) for text in of_val),
     ]
 
 
@@ -58,21 +61,22 @@ def _darkness(train: Split) -> list[str]:
     ]
 
 
-def _overlap(data: Collection, train: Split, held_out: Split, title: str, outcome: str) -> list[str]:
-    seen, digests = (data.digests[each.origin][each.rows] for each in (train, held_out))
-    twins = np.flatnonzero(np.isin(digests, seen))
+def _overlap(train: Split, held_out: Split, title: str, outcome: str) -> list[str]:
+    seen, originals = _originals(train), _originals(held_out)
+    twins = np.flatnonzero(np.isin(originals, seen))
     if not twins.size:
         return []
-    train_names, held_out_names = map(_names, (train, held_out))
+    train_names, held_out_names = train.names(), held_out.names()
     pairs = [
-        f"{held_out_names[twin]} = {train_names[np.argmax(seen == digests[twin])]}"
+        f"{held_out_names[twin]} = {train_names[np.argmax(seen == originals[twin])]}"
         for twin in twins[:_EXAMPLES]
     ]
     return [
-        f"{len(twins):,} of the {len(held_out):,} {title} images are identical to training images, such as "
-        f"{one_line('; '.join(pairs))}. {outcome}: remove the duplicates."
+        f"{len(twins):,} of the {len(held_out):,} {title} images repeat training images, such as "
+        f"{one_line('; '.join(pairs))}. {outcome}. A new run, in another --workdir, keeps copies together."
     ]
 
 
-def _names(split: Split) -> list[str]:
-    return split.file_names() or [f"{split.origin} image {row}" for row in split.rows]
+def _originals(split: Split) -> np.ndarray:
+    assert split.originals is not None
+    return split.originals

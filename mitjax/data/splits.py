@@ -1,7 +1,8 @@
-"""Training, validation and test rows, all fixed by `data.split_seed`."""
+"""Training, validation and test rows, and their draw by row: the paper's, and that of released runs."""
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -13,7 +14,11 @@ from mitjax.data.stream import Stream
 from mitjax.errors import Caveat, UserError
 from mitjax.images.decoding import NEWEST, Decoding
 
-_TEST_SHARE = 0.2
+TEST_SHARE = 0.2
+
+
+def _unknown(*_: str) -> np.ndarray:
+    raise NotImplementedError("These images come from no store.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +27,11 @@ class Collection:
 
     Attributes:
         fingerprint: Covers the classes, labels and images, however they were packed.
-        digests: A 64-bit hash of each image: of its pixels or, if it is streamed, of its content.
+        digests: A 64-bit hash of each image as it came.
         file_names: Gives a split's files, from the data's root. Empty unless each image has a file.
+        group_names: Gives a split's values of `data.group_column`, if there is one.
+        signatures: Gives a split's signatures, as in `copies`.
+        originals: Gives a number for each image, one split after the other, which its copies share.
         warnings: What the user should hear at every start.
     """
 
@@ -35,6 +43,28 @@ class Collection:
     file_names: Callable[[str], Sequence[str]] = lambda split: []
     decoding: Decoding = NEWEST
     warnings: Sequence[str] = ()
+    group_names: Callable[[str], Sequence[str]] = lambda split: []
+    signatures: Callable[[str], np.ndarray] = _unknown
+    originals: Callable[[], np.ndarray] = _unknown
+
+    def splits(self, **columns: np.ndarray) -> dict[str, "Split"]:
+        """Whole. Each of the `columns` runs through all of them."""
+        found, start = {}, 0
+        for name, labels in self.labels.items():
+            names, signatures = (functools.partial(read, name) for read in (self.file_names, self.signatures))
+            own = {key: values[start : start + len(labels)] for key, values in columns.items()}
+            found[name] = Split(
+                self.images[name], np.arange(len(labels)), labels, name, names, signatures, **own
+            )
+            start += len(labels)
+        return found
+
+    def as_dataset(
+        self, train: "Split", val: "Split", test: "Split", fingerprint: str, caveats: Sequence[Caveat] = ()
+    ) -> "Dataset":
+        return Dataset(
+            train, val, test, self.class_names, fingerprint, caveats, self.decoding, None, self.fingerprint
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +72,9 @@ class Split:
     """Some rows of the stored split `origin`. The pixels stay on disk until `images` asks for them.
 
     Attributes:
-        groups: A number for each row, which rows that must stay together share. Like the next two, it is
-            None unless the splits were drawn by group.
-        keys: A hash of each row's group, which outlasts changes to other images.
-        inherited: Whether an ancestor of the run trained on each row's group.
+        groups: A number for each row, shared by those that must stay in one split. None unless the splits
+            were drawn by group.
+        originals: A number for each row, shared by the copies of one picture. None for a built-in data set.
     """
 
     pixels: np.ndarray | Stream
@@ -53,9 +82,9 @@ class Split:
     labels: np.ndarray
     origin: str = "train"
     read_names: Callable[[], Sequence[str]] = list
+    read_signatures: Callable[[], np.ndarray] = _unknown
     groups: np.ndarray | None = None
-    keys: np.ndarray | None = None
-    inherited: np.ndarray | None = None
+    originals: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -70,19 +99,20 @@ class Split:
         pixels = self.pixels
         return pixels.chunks(self.rows) if isinstance(pixels, Stream) else mapped.chunks(pixels, self.rows)
 
-    def uncropped(self) -> "Split":
-        """The same rows as whole pictures, each stretched to a square."""
-        pixels = self.pixels
-        return dataclasses.replace(self, pixels=pixels.uncropped()) if isinstance(pixels, Stream) else self
-
     def file_names(self) -> list[str] | None:
         """Each row's file, from the data's root, as `train/cat/1.jpg`. None unless each image has a file."""
         names = self.read_names()
         return [names[row] for row in self.rows] if names else None
 
+    def names(self) -> list[str]:
+        return self.file_names() or [f"{self.origin} image {row}" for row in self.rows]
+
+    def signatures(self) -> np.ndarray:
+        return self.read_signatures()[self.rows]
+
     def subset(self, positions: np.ndarray) -> "Split":
         positions = np.sort(positions)
-        columns = {name: getattr(self, name) for name in ("rows", "labels", "groups", "keys", "inherited")}
+        columns = {name: getattr(self, name) for name in ("rows", "labels", "groups", "originals")}
         return dataclasses.replace(
             self, **{name: column[positions] for name, column in columns.items() if column is not None}
         )
@@ -122,7 +152,14 @@ def _count_levels(pixels: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """With `folds`, which gives each validation image's fold, those images are among the training images."""
+    """A run's images.
+
+    Attributes:
+        fingerprint: Covers the images and, unless the config alone fixes them, their splits.
+        folds: With `data.folds`, that of each validation row. Those rows are then training rows too.
+        source_fingerprint: Covers only the images.
+        asked_val_size: `data.val_size`, before it was derived.
+    """
 
     train: Split
     val: Split
@@ -132,6 +169,8 @@ class Dataset:
     caveats: Sequence[Caveat] = ()
     decoding: Decoding = NEWEST
     folds: np.ndarray | None = None
+    source_fingerprint: str = ""
+    asked_val_size: int | None = None
 
     @property
     def held_out(self) -> dict[str, Split]:
@@ -158,50 +197,66 @@ def split(
     test_limit: int | None = None,
     stratify: bool = False,
     tests_on_val: bool = False,
+    **columns: np.ndarray,
 ) -> Dataset:
     """Draws the missing splits from the training images, then takes the limits as class-balanced subsets.
 
     The paper's validation set is a plain random draw. With `stratify`, it keeps the classes' proportions.
-    With `tests_on_val`, a given validation split stands in for a missing test split.
     """
-    whole = {
-        name: Split(data.images[name], np.arange(len(y)), y, name, functools.partial(data.file_names, name))
-        for name, y in data.labels.items()
-    }
-    if tests_on_val and "val" in whole and "test" not in whole:
-        whole["test"] = whole.pop("val")
+    whole = with_test(data.splits(**columns), tests_on_val)
     # A stream each, so that changing one size moves no other split.
     test_rng, val_rng, train_limit_rng, test_limit_rng = np.random.default_rng(seed).spawn(4)
 
     train, test = whole["train"], whole.get("test")
     if test is None:
-        positions = _stratified_order(train.labels, test_rng)[: math.ceil(_TEST_SHARE * len(train))]
+        positions = _stratified_order(train.labels, test_rng)[: math.ceil(TEST_SHARE * len(train))]
         train, test = train.without(positions), train.subset(positions)
 
     if "val" in whole:
-        val = _limit(whole["val"], val_size, val_rng, "data.val_size")
+        val = limit(whole["val"], val_size, val_rng.random, "data.val_size")
     else:
-        if val_size is None:
-            val_size = min(recipe_val_size, len(train) // 10)
-        if val_size >= len(train):
-            raise UserError(
-                f"data.val_size={val_size} leaves none of the {len(train):,} images to train on. Lower it."
-            )
+        val_size = size_of_val(val_size, recipe_val_size, len(train))
         order = _stratified_order(train.labels, val_rng) if stratify else val_rng.permutation(len(train))
         train, val = train.without(order[:val_size]), train.subset(order[:val_size])
 
-    train = _limit(train, train_limit, train_limit_rng, "data.train_limit")
-    test = _limit(test, test_limit, test_limit_rng, "data.test_limit")
-    return Dataset(train, val, test, data.class_names, data.fingerprint, decoding=data.decoding)
+    train = limit(train, train_limit, train_limit_rng.random, "data.train_limit")
+    test = limit(test, test_limit, test_limit_rng.random, "data.test_limit")
+    return data.as_dataset(train, val, test, data.fingerprint)
 
 
-def _limit(examples: Split, limit: int | None, rng: np.random.Generator, key: str) -> Split:
-    if limit is None:
+def with_test(given: Mapping[str, Split], tests_on_val: bool) -> dict[str, Split]:
+    """With `tests_on_val`, a given validation split stands in for a missing test split."""
+    stands_in = tests_on_val and "test" not in given
+    return {"test" if stands_in and name == "val" else name: each for name, each in given.items()}
+
+
+def size_of_val(asked: int | None, recipe_val_size: int, available: int) -> int:
+    if asked is not None and asked >= available:
+        raise UserError(
+            f"data.val_size={asked} leaves none of the {available:,} images to train on. Lower it."
+        )
+    return min(recipe_val_size, available // 10) if asked is None else asked
+
+
+def limit(examples: Split, most: int | None, draw: Callable[[int], np.ndarray], key: str) -> Split:
+    """A class-balanced subset. `draw` gives that many numbers, by which the rows are ordered."""
+    if most is None:
         return examples
-    if limit > len(examples):
-        console.warn(f"{key}={limit} is more than the {len(examples):,} images there are; using them all.")
-    turns = _turns_within_class(examples.labels, rng)
-    return examples.subset(np.lexsort((rng.random(len(turns)), turns))[:limit])
+    if most > len(examples):
+        console.warn(f"{key}={most} is more than the {len(examples):,} images there are; using them all.")
+    turns = _turns_within_class(examples.labels, draw)
+    return examples.subset(np.lexsort((draw(len(turns)), turns))[:most])
+
+
+def fingerprint(data: Collection, *chosen: Split) -> str:
+    """That of the images alone if the training, validation and test rows are just their own three splits."""
+    whole = [(name, len(data.labels.get(name, ()))) for name in ("train", "val", "test")]
+    if [(each.origin, len(each)) for each in chosen] == whole:
+        return data.fingerprint
+    digest = hashlib.sha256(data.fingerprint.encode())
+    for each in chosen:
+        digest.update(f"{each.origin} {len(each)}".encode() + each.rows.astype("<i8").tobytes())
+    return digest.hexdigest()[:32]
 
 
 def _stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -209,13 +264,13 @@ def _stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarra
 
     One example of each class comes at the very end, so that a draw leaves it to training.
     """
-    turns, sizes = _turns_within_class(labels, rng), np.bincount(labels)[labels]
+    turns, sizes = _turns_within_class(labels, rng.random), np.bincount(labels)[labels]
     return np.lexsort((rng.random(len(labels)), (turns + 0.5) / sizes, turns == sizes - 1))
 
 
-def _turns_within_class(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _turns_within_class(labels: np.ndarray, draw: Callable[[int], np.ndarray]) -> np.ndarray:
     """Numbers the examples of each class 0, 1, 2, … at random."""
-    order = np.lexsort((rng.random(len(labels)), labels))
+    order = np.lexsort((draw(len(labels)), labels))
     turns = np.empty(len(labels), int)
     turns[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return turns

@@ -10,24 +10,25 @@ import hashlib
 import json
 import shutil
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mitjax import console
-from mitjax.data import memo, pixel_memo
+from mitjax.data import copies, memo, pixel_memo
 from mitjax.data.image_list import ImageList, range_warnings
 from mitjax.data.source import Contents, Examples, Source
 from mitjax.data.splits import Collection
 from mitjax.data.stream import Stream
 from mitjax.errors import UserError
-from mitjax.images import cropping, levels, pictures
+from mitjax.images import cropping, levels, pictures, thumbnails
 from mitjax.images.decoding import FULL_WHITE, Decoding
 
 FORMAT_VERSION = 2
 _INDEX, _RECORDS = "index.zip", "tfds"
+_THUMBNAILS = b"thumbnails"
 # The index has a row for each image. The digest is a hash of its content and its sides.
 _ROW = np.dtype([("label", "<i4"), ("digest", "<u8"), ("width", "<u4"), ("height", "<u4")])
 # Tiny-ImageNet, the largest of the paper's sets, stays below it.
@@ -48,11 +49,13 @@ class SizeRange(NamedTuple):
 
 
 class View(NamedTuple):
-    """How a run sees a store."""
+    """How a run sees a store. One that `joins_val` sees a given validation split as the end of training."""
 
     sizes: SizeRange
     is_streamed: bool = False
     min_crop_area: float = 1.0
+    joins_val: bool = False
+    tests_on_val: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +69,8 @@ class Store:
     index: Mapping[str, np.ndarray]
     decoding: Decoding
     warnings: list[str]
-
-    def file_names(self, split: str) -> list[str]:
-        """Each image's file, from the data's root. Empty if they have none, and go by their rows."""
-        return memo.read(self.folder / _INDEX, f"{split} files")
+    has_groups: bool = False
+    joins_val: bool = False
 
     def open(self, view: View) -> Collection:
         """Every image has been decoded once by the end of this, so none stops a run hours later."""
@@ -77,11 +78,44 @@ class Store:
         if self.source.has_records and not view.is_streamed:
             train = train[:_TFDS_SAMPLE]  # Stored runs have the size of this sample, which TFDS shuffled.
         size = view.sizes.nearest(float(np.median(np.sqrt(train["width"] * train["height"]))))
-        return self._streamed(size, view.min_crop_area) if view.is_streamed else self._mapped(size)
+        has_val = "val" in self.index and ("test" in self.index or not view.tests_on_val)
+        seen = dataclasses.replace(self, joins_val=view.joins_val and has_val)
+        return seen._streamed(size, view.min_crop_area) if view.is_streamed else seen._mapped(size)
+
+    @property
+    def _parts(self) -> dict[str, list[str]]:
+        """The stored splits that make up each of the run's."""
+        parts = {split: [split] for split in self.index}
+        if self.joins_val:
+            parts["train"] += parts.pop("val")
+        return parts
+
+    def _collection(
+        self, images: Mapping[str, np.ndarray | Stream], fingerprint: str, decoding: Decoding
+    ) -> Collection:
+        if self.has_groups:  # Which images share a group counts, and not what it is called.
+            firsts: dict[str, int] = {}
+            numbers = [
+                firsts.setdefault(name, len(firsts)) for split in images for name in self._groups(split)
+            ]
+            fingerprint = hashlib.sha256(json.dumps([fingerprint, numbers]).encode()).hexdigest()[:32]
+        return Collection(
+            self.class_names,
+            images,
+            self._column("label"),
+            fingerprint,
+            self._column("digest"),
+            self._file_names,
+            decoding,
+            self.warnings,
+            self._groups,
+            self._signatures,
+            self._originals,
+        )
 
     def _streamed(self, size: int, min_crop_area: float) -> Collection:
         """A run with random crops is evaluated on the middle of each picture. Any other sees all of it."""
-        memo.remembered(self.folder, b"can be decoded", self._check)
+        memo.remembered(self.folder, b"can be decoded", lambda: len(self._thumbnails()))
         share = cropping.CENTRE_SHARE if min_crop_area < 1 else None
         decoding = dataclasses.replace(self.decoding, centre_crop=share)
         damaged = self.records_folder if self.source.has_records else self.folder
@@ -89,68 +123,103 @@ class Store:
 
         def stream(split: str) -> Stream:
             def name(row: int) -> str:
-                return self._listed(split).names[row]
+                return self._listed(self._parts[split]).names[row]
 
-            count, original = len(self.index[split]), self._records[split].original
-            return Stream(count, size, decoding, min_crop_area, original, name, self.folder, remedy)
+            records = [self._records[part] for part in self._parts[split]]
+            rows = ImageList.joined([ImageList([""] * len(each), each.original) for each in records])
+            return Stream(len(rows), size, decoding, min_crop_area, rows.original, name, self.folder, remedy)
 
-        return Collection(
-            self.class_names,
-            {split: stream(split) for split in self.index},
-            self._column("label"),
-            _fingerprint(self.class_names, self.index),
-            self._column("digest"),
-            self.file_names,
-            decoding,
-            self.warnings,
-        )
-
-    def _check(self) -> None:
-        images = ImageList.joined(list(map(self._listed, self.index)))
-        with _progress("Checking", self.source, len(images)) as bar:
-            images.check(self.decoding, bar.update)
+        streams = {split: stream(split) for split in self._parts}
+        return self._collection(streams, _fingerprint(self.class_names, self.index), decoding)
 
     def _mapped(self, size: int) -> Collection:
-        folder = self.folder / f"pixels-{size}"
+        folder = self.folder / (f"pixels-{size}" + "-joined" * self.joins_val)
         if not (known := pixel_memo.load(folder)):
             with memo.made_anew(folder) as partial:
                 self._write_pixels(partial, size)
             known = pixel_memo.load(folder)
         assert known
-        return Collection(
-            self.class_names,
-            known.pixels,
-            self._column("label"),
-            known.fingerprint,
-            known.digests,
-            self.file_names,
-            self.decoding,
-            self.warnings,
-        )
+        return self._collection(known.pixels, known.fingerprint, self.decoding)
 
     def _write_pixels(self, folder: Path, size: int) -> None:
-        stored = ImageList.joined(list(map(self._listed, self.index)))
-        images = ImageList(stored.names, lambda row: self.source.own_decoder(stored.original(row)))
-        starts = dict(zip(self.index, np.cumsum([0, *map(len, self.index.values())]), strict=False))
+        """The thumbnails come of the same decoding."""
+        images = self._decodable()
         what = f"The pixels of {len(images):,} images at the size {size}"
         needed = len(images) * size * size * 3
         _check_space(what, needed, folder, f", or lower data.image_size.\n{_STREAMING_HINT}")
         if needed > _MANY_PIXEL_BYTES:
             console.note(f"{what} take {needed / 1e6:,.0f} MB of disk. {_STREAMING_HINT}")
+        places, small = self._places(), np.empty(len(images), thumbnails.THUMBNAIL)
+        both = functools.partial(thumbnails.with_pixels, size=size, decoding=self.decoding)
 
         def decode(split: str, rows: np.ndarray) -> np.ndarray:
             bar.update(len(rows))
-            return images.pixels(starts[split] + rows, size, self.decoding)
+            found, pixels = zip(*images.each(both, places[split][rows].tolist()), strict=True)
+            small[places[split][rows]] = np.frombuffer(b"".join(found), small.dtype)
+            return np.stack(pixels)
 
         with _progress("Decoding", self.source, len(images)) as bar:
             pixel_memo.write(folder, self.class_names, self._column("label"), decode)
+        memo.remembered(self.folder, _THUMBNAILS, lambda: small)
 
-    def _listed(self, split: str) -> ImageList:
-        examples = Examples(self.index[split]["label"], self._records[split].original, self.file_names(split))
-        return examples.listed(split)
+    def _thumbnails(self) -> np.ndarray:
+        def decode(image: pictures.Original, on_image: Callable[[], object]) -> bytes:
+            on_image()
+            return thumbnails.thumbnail(image, self.decoding)
+
+        def decode_all() -> np.ndarray:
+            images = self._decodable()
+            with _progress("Checking", self.source, len(images)) as bar:
+                found = images.each(functools.partial(decode, on_image=bar.update), range(len(images)))
+            return np.frombuffer(b"".join(found), thumbnails.THUMBNAIL)
+
+        return memo.remembered(self.folder, _THUMBNAILS, decode_all)
+
+    def _signatures(self, split: str) -> np.ndarray:
+        return copies.as_signatures(self._column("digest")[split], self._thumbnails()[self._places()[split]])
+
+    def _originals(self) -> np.ndarray:
+        def find() -> np.ndarray:
+            digests = np.concatenate([rows["digest"] for rows in self.index.values()])
+            return copies.find_originals(copies.as_signatures(digests, self._thumbnails()))
+
+        found = memo.remembered(self.folder, f"copies {copies.VERSION}".encode(), find)
+        return found[np.concatenate(list(self._places().values()))]
+
+    def _places(self) -> dict[str, np.ndarray]:
+        """Where each split's rows lie among all stored images."""
+        ends = np.cumsum([len(rows) for rows in self.index.values()])
+        stored = dict(zip(self.index, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        return {
+            split: np.concatenate([stored[part] for part in parts]) for split, parts in self._parts.items()
+        }
 
     def _column(self, name: str) -> dict[str, np.ndarray]:
-        return {split: rows[name].copy() for split, rows in self.index.items()}
+        return {
+            split: np.concatenate([self.index[part][name] for part in parts])
+            for split, parts in self._parts.items()
+        }
+
+    def _file_names(self, split: str) -> list[str]:
+        """Each image's file, from the data's root. Empty if they have none, and go by their rows."""
+        return self._texts("files", self._parts[split])
+
+    def _groups(self, split: str) -> list[str]:
+        return self._texts("groups", self._parts[split]) if self.has_groups else []
+
+    def _texts(self, kind: str, parts: Iterable[str]) -> list[str]:
+        return [text for part in parts for text in memo.read(self.folder / _INDEX, f"{part} {kind}")]
+
+    def _decodable(self) -> ImageList:
+        stored = self._listed(self.index)
+        return ImageList(stored.names, lambda row: self.source.own_decoder(stored.original(row)))
+
+    def _listed(self, parts: Iterable[str]) -> ImageList:
+        def listed(part: str) -> ImageList:
+            files = self._texts("files", [part])
+            return Examples(self.index[part]["label"], self._records[part].original, files).listed(part)
+
+        return ImageList.joined(list(map(listed, parts)))
 
     @functools.cached_property
     def _records(self) -> Mapping[str, Any]:
@@ -167,9 +236,9 @@ def load(folder: Path, source: Source, origin: Path) -> Store | None:
         if memo.is_intact(folder / _INDEX) and manifest["records_state"] == _records_state(folder):
             records = origin if source.has_records else folder / manifest["records"]
             decoding = Decoding.from_json(manifest["decoding"])
-            return Store(
-                source, folder, records, manifest["class_names"], index, decoding, manifest["warnings"]
-            )
+            class_names, warnings = manifest["class_names"], manifest["warnings"]
+            has_groups = manifest.get("has_groups", False)
+            return Store(source, folder, records, class_names, index, decoding, warnings, has_groups)
     return None
 
 
@@ -188,7 +257,9 @@ def find_or_write(
     ends = np.cumsum([len(examples.labels) for examples in contents.splits.values()])
     index = dict(zip(contents.splits, np.split(table, ends[:-1]), strict=True))
 
-    key = _fingerprint(contents.class_names, index), images.names, source.has_records, decoding.version
+    groups = {f"{split} groups": list(each.groups) for split, each in contents.splits.items() if each.groups}
+    key = [_fingerprint(contents.class_names, index), images.names, source.has_records, decoding.version]
+    key += groups.values()
     folder = root / f"v{FORMAT_VERSION}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}"
     if known := load(folder, source, origin):
         return known, False
@@ -201,13 +272,14 @@ def find_or_write(
             "format_version": FORMAT_VERSION,
             "class_names": list(contents.class_names),
             "splits": list(index),
+            "has_groups": bool(groups),
             "decoding": decoding.to_json(),
             "warnings": range_warnings(ranges, images.names, decoding),
             "records": None if source.has_records else _write_records(contents, partial, source, num_bytes),
             "records_state": _records_state(partial),
         }
         files = {f"{split} files": list(each.files) for split, each in contents.splits.items()}
-        memo.write(partial / _INDEX, {"manifest": manifest, **index, **files})
+        memo.write(partial / _INDEX, {"manifest": manifest, **index, **files, **groups})
     written = load(folder, source, origin)
     assert written
     return written, True
@@ -229,10 +301,8 @@ class _Facts(NamedTuple):
             with pictures.opened(image) as picture:
                 sides, level_range = picture.size, levels.level_range(picture)
             content = image.read_bytes() if isinstance(image, Path) else image
-        digest = hashlib.sha256(content)
-        digest.update(str(sides).encode())
         on_image()
-        return cls(int.from_bytes(digest.digest()[:8]), sides, level_range, len(content))
+        return cls(copies.digest(content, sides), sides, level_range, len(content))
 
 
 def _write_records(contents: Contents, folder: Path, source: Source, num_bytes: int) -> str:

@@ -85,9 +85,6 @@ class Stream:
         key = f"{title} {self.size} {self.decoding.to_json()} ".encode() + rows.tobytes()
         return memo.remembered(self.folder, key, compute)
 
-    def uncropped(self) -> "Stream":
-        return dataclasses.replace(self, decoding=dataclasses.replace(self.decoding, centre_crop=None))
-
     def batches(
         self, numbers: range, select: Callable[[int], Selection]
     ) -> Generator[np.ndarray, None, None]:

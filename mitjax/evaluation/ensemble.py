@@ -17,7 +17,7 @@ from mitjax.data.splits import Dataset, Split
 from mitjax.errors import UserError
 from mitjax.evaluation.mixup_inference import AsFloats, mixup_logits
 from mitjax.evaluation.task import EvaluationTask
-from mitjax.images.pixels import to_pixels
+from mitjax.runs.shared_rows import common_rows, have_same_draw
 from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 from mitjax.text import shortlist
@@ -25,8 +25,6 @@ from mitjax.training.devices import Devices
 from mitjax.training.evaluation import Predictor, logits_of, map_classify
 
 _CPU_BATCH, _ACCELERATOR_BATCH = 64, 256
-# Copies of one picture differ by less than this share of what neighbouring pictures do.
-_ALIKE, _COMPARED_IMAGES = 0.3, 200
 
 
 class Ensemble:
@@ -38,6 +36,11 @@ class Ensemble:
         self._task, self._members, self._sets, self._scratch = task, members, sets, scratch
         self._partners, self._corrupted = task.mixup_inference, task.corrupted
         num_val, num_test = (len(members[0].stored.splits[split].labels) for split in ("val", "test"))
+        if self._partners and (folded := [each.stored for each in members if each.stored.config.data.folds]):
+            raise UserError(
+                f"Mixup inference fits its temperature on validation images, and the model of {folded[0]} "
+                "has trained on those. Train without data.folds."
+            )
         if self._partners and num_val < 2:
             raise UserError(
                 f"Mixup inference takes its partners from the validation images, and {members[0].stored} has "
@@ -131,21 +134,15 @@ def check_members(runs: Sequence[StoredRun], splits: Sequence[str]) -> None:
 
 
 def _share_rows(one: StoredRun, other: StoredRun, split: str) -> bool:
-    """Labels alone cannot tell: class folders give the same labels for any draw of the rows."""
     labels = one.splits[split].labels
     if not np.array_equal(labels, other.splits[split].labels):
         return False
-    draws = {(run.results["data_fingerprint"], run.config.data.split_seed) for run in (one, other)}
-    if not len(labels) or len(draws) == 1:
+    if not len(labels) or have_same_draw(one, other, split):
         return True
-    # Fingerprints are of all the pixels, so at another size only the pictures themselves can tell.
-    a, b = (_thumbnails(_data_of(run).held_out[split]) for run in (one, other))
-    return bool(np.abs(a - b).mean() <= _ALIKE * np.abs(a - np.roll(b, 1, axis=0)).mean())
-
-
-def _thumbnails(split: Split) -> np.ndarray:
-    some = split.uncropped().images(np.unique(np.linspace(0, len(split) - 1, _COMPARED_IMAGES, dtype=int)))
-    return np.array([to_pixels(each, 4) for each in some], float)
+    for run in (one, other):
+        if not run.lineage:
+            _data_of(run)
+    return all(np.array_equal(rows, np.arange(len(labels))) for rows in common_rows([one, other], split))
 
 
 def _data_of(run: StoredRun) -> Dataset:

@@ -14,19 +14,16 @@ from mitjax.calibration.assessment import Assessor
 from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, separation
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
-from mitjax.config.defaults import IMAGENET
 from mitjax.data.evaluation_set import ImageSet, open_set
-from mitjax.data.sources.layout import split_of
 from mitjax.evaluation.ensemble import Ensemble, check_members, origin_of
 from mitjax.evaluation.task import EvaluationTask
+from mitjax.evaluation.unseen_images import UnseenImages, unseen_images
 from mitjax.outputs import Output
 from mitjax.predictions.provenance import Provenance
 from mitjax.runs.logits import write_logits
-from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
-_SAME_LOGIT, _COMPARED_CLASSES = 5e-5, 8
 
 
 def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any]:
@@ -46,7 +43,8 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
 
     summaries, confidences = {}, {}
     with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
-        sets = _open_sets(task, first, Path(scratch))
+        unseen = unseen_images(_open_sets(task, first, Path(scratch)), task.runs, first.decoding)
+        sets = unseen.sets
         ensemble = Ensemble(task, members, sets, Path(scratch))
         with console.progress_bar(total=ensemble.num_passes, unit=" images", leave=False, delay=1) as bar:
             ensemble.on_images = bar.update
@@ -56,7 +54,7 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
             for name in task.names:
                 bar.set_description(ascii(name)[1:-1], refresh=False)
                 logits, is_corrupted = ensemble.logits(name), name in task.corrupted
-                labels, ids = _labels_and_ids(sets.get(task.labelled[0] if is_corrupted else name), first)
+                labels, ids, originals = _rows(task.labelled[0] if is_corrupted else name, unseen, first)
                 if labels is None:
                     confidences[name] = assessor.confidence(logits)
                 else:
@@ -66,11 +64,11 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
                     summaries[name] = assessment.to_json()
                     confidences[name] = assessment.stages.get(AFTER, assessment.stages[BEFORE]).confidence
                 if name in sets:
-                    warnings += _set_warnings(
-                        name, task.paths[name], sets[name], logits, val.logits, first.stored
-                    )
+                    warnings += (f"The set {name!r}: {warning}" for warning in sets[name].warnings)
                 if saved:
-                    splits = {"test": (logits, labels, ids)} | ({} if labels is None else {"val": val})
+                    splits = {"test": (logits, labels, ids, originals)} | (
+                        {} if labels is None else {"val": val}
+                    )
                     with saved[name].open() as file:
                         write_logits(file, names, splits, provenance)
         fingerprints = {
@@ -87,7 +85,8 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
         "unknown": {name: _unknown(known, confidences[name], assessor.policy) for name in task.unknown},
         "corruptions": _corruptions(task, summaries),
         "fingerprints": fingerprints,
-        "warnings": list(dict.fromkeys(warnings)),
+        "left_out": unseen.left_out,
+        "warnings": list(dict.fromkeys([*unseen.warnings, *warnings])),
     }
     if len(members) == 1:
         first.stored.add_evaluation(result)
@@ -98,17 +97,21 @@ def _open_sets(task: EvaluationTask, run: Run, scratch: Path) -> dict[str, Image
     sets = {}
     for index, (name, path) in enumerate(task.paths.items()):
         folder, is_labelled = scratch / str(index), name in task.data
-        sets[name] = found = open_set(path, run.class_names, run.decoding, folder, is_labelled=is_labelled)
+        sets[name] = found = open_set(
+            path, run.class_names, run.decoding, folder, is_labelled=is_labelled, data=run.stored.config.data
+        )
         if found.split:
             console.note(f"The set {name!r} is the {_SPLIT_TITLES[found.split]} split of {path}.")
     return sets
 
 
-def _labels_and_ids(found: ImageSet | None, run: Run) -> tuple[np.ndarray | None, Sequence[str] | None]:
-    """Of a set, or else of the run's own test split."""
-    if found is None:
-        return run.stored.splits["test"].labels, run.stored.splits["test"].ids
-    return None if found.classes is None else found.labels(run.class_names), found.ids
+def _rows(
+    name: str, unseen: UnseenImages, run: Run
+) -> tuple[np.ndarray | None, Sequence[str] | None, np.ndarray | None]:
+    """The labels, ids and originals of a set, or else of the run's own test split."""
+    if (found := unseen.sets.get(name)) is None:
+        return run.stored.splits["test"][1:]
+    return None if found.classes is None else found.labels(run.class_names), found.ids, unseen.originals[name]
 
 
 def _unknown(known: np.ndarray, unknown: np.ndarray, policy: Policy | None) -> dict[str, Any]:
@@ -151,40 +154,3 @@ def _calibrator_warnings(
         yield "The runs had no validation images, so there is no temperature: the confidences are unscaled."
     else:
         yield from (*policy.warnings, *provenance.warnings)
-
-
-def _set_warnings(
-    name: str, path: Path, found: ImageSet, logits: np.ndarray, val_logits: np.ndarray, run: StoredRun
-) -> Iterator[str]:
-    yield from (f"The set {name!r}: {warning}" for warning in found.warnings)
-    if found.classes is None:
-        return
-    if _lies_in_training_data(path, found, run) or _repeats(logits, val_logits):
-        yield (
-            f"The set {name!r} holds images that trained or calibrated the model, so its figures look too "
-            "good. Leave --data out for the run's own test split."
-        )
-
-
-def _lies_in_training_data(path: Path, found: ImageSet, run: StoredRun) -> bool:
-    trained_on = run.config.data.path
-    if not trained_on or not path.resolve().is_relative_to(root := Path(trained_on).resolve()):
-        return False
-    splits = {found.split, *map(split_of, path.resolve().relative_to(root).parts)} - {None}
-    # An ImageNet run is tested on the folder `val`.
-    ids = run.splits["test"].ids
-    is_tested_on_val = ids and split_of(ids[0].split("/")[0]) == "val"
-    tested = "val" if run.config.data.name == IMAGENET and is_tested_on_val else "test"
-    return tested not in splits and (bool(splits) or path.resolve() == root)
-
-
-def _repeats(logits: np.ndarray, val_logits: np.ndarray) -> bool:
-    """Whether most validation images are in the set, wherever it lies: they have the same logits."""
-    from scipy.spatial import KDTree  # Slow to import.
-
-    distinct = np.unique(val_logits[:, :_COMPARED_CLASSES].round(3), axis=0, return_index=True)[1]
-    if len(distinct) < 10:
-        return False
-    tree = KDTree(np.nan_to_num(logits[:, :_COMPARED_CLASSES], neginf=-1e9))
-    sought = np.nan_to_num(val_logits[distinct, :_COMPARED_CLASSES], neginf=-1e9)
-    return bool(np.isfinite(tree.query(sought, p=np.inf, distance_upper_bound=_SAME_LOGIT)[0]).mean() > 0.8)

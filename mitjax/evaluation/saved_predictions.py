@@ -15,6 +15,7 @@ from mitjax.predictions.question import Hints
 from mitjax.predictions.reader import load
 from mitjax.run_files import LOGITS
 from mitjax.runs.folder import RunFolder, walk
+from mitjax.runs.shared_rows import common_test_rows
 from mitjax.runs.stored import StoredRun
 
 _SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".parquet")
@@ -104,8 +105,30 @@ def compare_models(
         ]
         for side, seeds, val in zip("AB", sides, (val_a, val_b), strict=True)
     ]
+    models = _on_common_images(sides, models)
     seeds_a, seeds_b = ([model.in_order_of(models[0][0]) for model in side] for side in models)
     return compare(seeds_a, seeds_b, num_bins)
+
+
+def _on_common_images(
+    sides: Sequence[Sequence[Saved]], models: list[list[ModelPredictions]]
+) -> list[list[ModelPredictions]]:
+    """Runs with different splits are compared on the images that all of them tested on."""
+    runs = [seed.run for side in sides for seed in side if seed.run]
+    if len(runs) < sum(map(len, sides)) or (common := common_test_rows(runs)) is None:
+        return models
+    rows = iter(common)
+
+    def narrowed(model: ModelPredictions) -> ModelPredictions:
+        kept = next(rows)
+        note = (
+            f"The runs' test splits differ, so the figures are of the {len(kept):,} images that both held "
+            f"out for testing, out of this run's {len(model.test):,}."
+        )
+        warnings = [*model.warnings, *[note] * (len(kept) < len(model.test))]
+        return dataclasses.replace(model, test=model.test.take(kept), ids=None, warnings=warnings)
+
+    return [list(map(narrowed, side)) for side in models]
 
 
 def find_one(source: FileOrArrays) -> Saved:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -15,6 +16,46 @@ from mitjax.images.pictures import Original
 # A JPEG can be shrunk by 2, 4 or 8 as it is decoded. Stopping at this multiple of the final size keeps a
 # photo within about one grey level, on average, of the fully decoded one.
 _DRAFT_MARGIN = 1.5
+MOST_SHRINKAGE = 8
+
+
+class Draft(NamedTuple):
+    """A decoded RGB picture, which was shrunk on the way if it is a JPEG.
+
+    Attributes:
+        jpeg_side: The shorter side of a JPEG that could be shrunk so. Otherwise 0.
+        box: The part that the whole image covers, since the sides are rounded up.
+        turn: What is still to be done to it.
+    """
+
+    picture: Image.Image
+    jpeg_side: int
+    shrinkage: int = 1
+    box: tuple[float, float, float, float] | None = None
+    turn: Image.Transpose | None = None
+
+    @classmethod
+    def of(cls, image: Original | Image.Image, decoding: Decoding, choose: Callable[[int], int]) -> "Draft":
+        """`choose` gives a JPEG's shrinkage, from its shorter side."""
+        with pictures.opened(image) as picture:
+            side = min(picture.size) if _can_draft(picture, decoding) else 0
+            if not side or (shrinkage := choose(side)) == 1:
+                return cls(_decoded(picture, decoding), side)
+            width, height = picture.size
+            _, box = picture.draft(None, (width // shrinkage, height // shrinkage)) or (None, None)
+            picture.load()
+            return cls(_rgb(picture), side, shrinkage, box, pictures.turn_of(picture))
+
+    @classmethod
+    def for_size(cls, image: Original | Image.Image, size: int, decoding: Decoding) -> "Draft":
+        least = math.ceil(_DRAFT_MARGIN * size)
+        return cls.of(
+            image, decoding, lambda side: next((by for by in (MOST_SHRINKAGE, 4, 2) if side >= by * least), 1)
+        )
+
+    def square(self, size: int, reducing_gap: float | None = None) -> Image.Image:
+        resized = self.picture.resize((size, size), Image.Resampling.BICUBIC, self.box, reducing_gap)
+        return pictures.turned(resized, self.turn)
 
 
 def to_pixels(image: Original | Image.Image, size: int, decoding: Decoding = NEWEST) -> np.ndarray:
@@ -23,13 +64,7 @@ def to_pixels(image: Original | Image.Image, size: int, decoding: Decoding = NEW
         return image
     if share := decoding.centre_crop:
         return cut(image, functools.partial(cropping.centre_box, share=share, size=size), size, decoding)
-    with pictures.opened(image) as picture:
-        least = math.ceil(_DRAFT_MARGIN * size)
-        if _can_draft(picture, decoding) and min(picture.size) >= 2 * least:
-            # The draft's sides are rounded up. The box is the part of it that the whole image covers.
-            _, box = picture.draft(None, (least, least)) or (None, None)
-            return _from_draft(picture, box, size, Image.Resampling.BICUBIC)
-        return np.asarray(decoded(picture, decoding).resize((size, size), Image.Resampling.BICUBIC))
+    return np.asarray(Draft.for_size(image, size, decoding).square(size))
 
 
 def cut(
@@ -46,8 +81,9 @@ def cut(
                 draft = picture.draft(None, (width // shrinkage, height // shrinkage))
                 scale = draft[1][2] / width if draft else 1
                 box = scale * left, scale * top, scale * right, scale * bottom
-                return _from_draft(picture, box, size, Image.Resampling.BILINEAR)
-        whole = decoded(picture, decoding)
+                square = _rgb(picture).resize((size, size), Image.Resampling.BILINEAR, box)
+                return np.asarray(pictures.turned(square, pictures.turn_of(picture)))
+        whole = _decoded(picture, decoding)
         return np.asarray(whole.resize((size, size), Image.Resampling.BILINEAR, choose(*whole.size)))
 
 
@@ -55,14 +91,7 @@ def _can_draft(picture: Image.Image, decoding: Decoding) -> bool:
     return decoding.drafts_jpegs and pictures.is_jpeg(picture) and pictures.is_undecoded(picture)
 
 
-def _from_draft(
-    jpeg: Image.Image, box: tuple[float, float, float, float] | None, size: int, resampling: Image.Resampling
-) -> np.ndarray:
-    square = _rgb(jpeg).resize((size, size), resampling, box)
-    return np.asarray(pictures.turned(square, pictures.turn_of(jpeg)))
-
-
-def decoded(picture: Image.Image, decoding: Decoding) -> Image.Image:
+def _decoded(picture: Image.Image, decoding: Decoding) -> Image.Image:
     """The whole picture, upright and in RGB."""
     if decoding.sifts_files and pictures.is_raw_photo(picture):
         raise ValueError("it is a camera's raw file, or another TIFF that starts with a preview")

@@ -1,13 +1,16 @@
 """One run to be made: from a config as the user gave it, through its folder, to its results."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import io
 import os
 import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,20 +18,19 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from mitjax import console
 from mitjax.config.user_code import Function
-from mitjax.data.datasets import load_dataset
+from mitjax.data.datasets import History, announcements, load_dataset
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
-from mitjax.images.decoding import NEWEST, Decoding
 from mitjax.models.catalogue import describe_model
-from mitjax.run_files import CHECKPOINTS, CONFIG, MODEL_CODE
-from mitjax.runs import folder_lock
+from mitjax.run_files import CHECKPOINTS, CONFIG, LINEAGE, MODEL_CODE
+from mitjax.runs import ancestry, folder_lock
 from mitjax.runs.final_config import checked, derive_from_data, derive_from_model, image_sizes
-from mitjax.runs.first_weights import loader
+from mitjax.runs.first_weights import is_run, loader
 from mitjax.runs.fold_logits import FoldLogits, fold_caveats
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import PACING_KEYS, default_workdir, describe, identity, inspect_folder
 from mitjax.runs.records import library_versions, write_logs, write_results
-from mitjax.runs.stored import StoredRun, stored_decoding
+from mitjax.runs.stored import StoredRun, is_released, stored_decoding, stored_lineage
 from mitjax.runs.trained import Run
 from mitjax.training import clusters, hosts
 from mitjax.training.checkpoint_format import Progress
@@ -48,6 +50,7 @@ class Experiment(NamedTuple):
 
     config: FrozenConfigDict
     dataset: Dataset
+    history: History
     folder: RunFolder
     was_given_a_folder: bool
     has_weights: bool
@@ -135,22 +138,22 @@ def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices:
     hosts.together(derive_from_model, config, hosts.on_leader(_resumed_config, named_folder))
     _refuse_early(config, named_folder, devices)
 
-    decoding = Decoding.from_json(hosts.on_leader(_decoding_of, named_folder))
-    pretrained = bool(config.model.pretrained)
-    dataset = hosts.together(
-        lambda: load_dataset(config.data, pretrained=pretrained, sizes=image_sizes(config), decoding=decoding)
-    )
-    hosts.together(derive_from_data, config, dataset)
+    folder = named_folder or _released_folder(config)
+    history = _history(config, folder)
+    dataset = hosts.together(_load, config, history)
+    for line in announcements(config.data, dataset):
+        console.status(line)
+    hosts.together(derive_from_data, config, dataset, history.is_released)
     hosts.require_same(identity(describe(config, dataset)))
 
     # The folder's name comes before the dtype, so that a run finds its folder on other hardware too.
-    folder = named_folder or RunFolder(hosts.on_leader(default_workdir, describe(config, dataset)))
+    folder = folder or RunFolder(hosts.on_leader(default_workdir, describe(config, dataset)))
     stored_dtype = hosts.on_leader(lambda: folder.read_config()["dtype"] if folder.holds_run() else None)
     config.dtype = config.dtype or stored_dtype or devices.default_dtype()
     is_finished = hosts.on_leader(inspect_folder, folder, describe(config, dataset))
     has_weights = hosts.on_leader(_resumed_config, folder) is not None
     return Experiment(
-        FrozenConfigDict(config), dataset, folder, workdir is not None, has_weights, is_finished
+        FrozenConfigDict(config), dataset, history, folder, workdir is not None, has_weights, is_finished
     )
 
 
@@ -175,11 +178,47 @@ def _resumed_config(folder: RunFolder | None) -> dict[str, Any] | None:
     return folder.read_config() if has_weights else None
 
 
-def _decoding_of(folder: RunFolder | None) -> dict[str, float]:
-    """A run keeps the one that it began with."""
-    if folder is None or not folder.holds_run():
-        return NEWEST.to_json()
-    return stored_decoding(folder, folder.read_config()).to_json()
+def _history(config: ConfigDict, folder: RunFolder | None) -> History:
+    """A run keeps the decoding and the splits that it began with."""
+    stored = hosts.on_leader(lambda: folder.read_config() if folder and folder.holds_run() else None)
+    history = History()
+    if folder and stored:
+        own = hosts.together(stored_lineage, folder)
+        history = History(stored_decoding(folder, stored), is_released(stored), own)
+    source = config.model.pretrained
+    if history.is_released or history.own or not (source and is_run(source)):
+        return history
+    return history._replace(parent=hosts.together(ancestry.of_parent, source, config.data.path))
+
+
+def _load(config: ConfigDict, history: History) -> Dataset:
+    pretrained, sizes = bool(config.model.pretrained), image_sizes(config)
+    return load_dataset(config.data, pretrained=pretrained, sizes=sizes, history=history)
+
+
+def _released_folder(config: ConfigDict) -> RunFolder | None:
+    """The default folder in which a release began this run. Its name is a hash of what that release chose."""
+
+    def is_this_run(folder: RunFolder, stored: dict[str, Any]) -> bool:
+        with contextlib.suppress(UserError):
+            dataset = _load(config, History(stored_decoding(folder, stored), is_released=True))
+            if dataset.fingerprint == stored["data_summary"]["fingerprint"]:
+                with contextlib.redirect_stderr(io.StringIO()):  # The choices are shown once they hold.
+                    derive_from_data(candidate := copy.deepcopy(config), dataset, as_released=True)
+                return default_workdir(describe(candidate, dataset)) == str(folder)
+        return False
+
+    def find() -> str | None:
+        for path in sorted(Path("runs").glob(f"*-seed{config.seed}-*")):
+            with contextlib.suppress(UserError):
+                folder = RunFolder(path.as_posix())
+                if is_released(stored := folder.read_config()):
+                    inspect_folder(folder, config.to_dict(), is_complete=False)
+                    if is_this_run(folder, stored):
+                        return str(folder)
+        return None
+
+    return RunFolder(name) if (name := hosts.on_leader(find)) else None
 
 
 @contextlib.contextmanager
@@ -192,6 +231,7 @@ def _claimed(experiment: Experiment) -> Iterator[None]:
         hosts.on_leader(inspect_folder, folder, description)
         _check_shared(folder, must_be_shared=experiment.was_given_a_folder)
         hosts.on_leader(lambda: None if folder.holds_run() else folder.write_json(CONFIG, description))
+        hosts.on_leader(_keep_splits, experiment)
         hosts.on_leader(_keep_model_code, folder, experiment.config)
         yield
 
@@ -217,6 +257,12 @@ def _check_shared(folder: RunFolder, must_be_shared: bool) -> None:
         if must_be_shared:
             raise UserError(f"{problem}\n{remedy}")
         console.warn(f"{problem} The run is kept on host 0's disk alone, and is lost with it. {remedy}")
+
+
+def _keep_splits(experiment: Experiment) -> None:
+    """A released run has no record of its ancestors, so it gets none of its own."""
+    if not experiment.history.is_released and not experiment.folder.holds(LINEAGE):
+        ancestry.write_splits(experiment.folder, experiment.dataset, experiment.history.parent)
 
 
 def _keep_model_code(folder: RunFolder, config: ConfigDict) -> None:

@@ -215,7 +215,9 @@ def derive_from_data(config: ConfigDict, dataset: Dataset, as_released: bool = F
     """`as_released` chooses as the releases did, whose runs must still be found by their commands."""
     model, data, size = config.model, config.data, dataset.image_shape[0]
     family_of(model).check_side(model, size)
-    data.val_size = len(dataset.val)
+    # Whole groups may not add up to the size that was asked for, and the same command must find its run.
+    if data.val_size is None or dataset.fingerprint == dataset.source_fingerprint:
+        data.val_size = len(dataset.val)
     choices: dict[str, Any] = {"data.image_size": size}
     if data.mean is None or data.std is None:
         mean, std = dataset.train.channel_statistics()

@@ -9,11 +9,12 @@ from mitjax.predictions.provenance import Provenance
 
 
 class SplitLogits(NamedTuple):
-    """`ids` are the names of the images' files, if they have any."""
+    """`ids` are the names of the images' files. Copies of one picture share a number in `originals`."""
 
     logits: np.ndarray
     labels: np.ndarray
     ids: Sequence[str] | None
+    originals: np.ndarray | None = None
 
 
 def write_logits(
@@ -34,6 +35,7 @@ def read_logits(file: IO[bytes], splits: Sequence[str]) -> dict[str, SplitLogits
                 arrays[f"{split}_logits"],
                 arrays[f"{split}_labels"],
                 arrays[f"{split}_ids"].tolist() if f"{split}_ids" in arrays else None,
+                arrays.get(f"{split}_originals"),
             )
             for split in splits
         }

@@ -1,9 +1,12 @@
 """A finished run as it is stored: its files, its splits and its origin. Nothing here needs JAX."""
 
 import contextlib
+import copy
+import dataclasses
 import datetime
 import functools
 import hashlib
+import io
 import json
 import math
 import os
@@ -11,24 +14,29 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from mitjax import console
 from mitjax.buckets import names_in
 from mitjax.calibration.temperature import grid_warnings
-from mitjax.config.defaults import FIXED_KEYS, flatten, is_option, with_defaults
+from mitjax.config.defaults import FIXED_KEYS, IMAGENET, OWN_DATA, flatten, is_option, with_defaults
+from mitjax.data.image_list import ImageList
+from mitjax.data.lineage import Lineage
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.images.decoding import Decoding
-from mitjax.run_files import CONFIG, EVALUATIONS, LOGITS, RESULTS
+from mitjax.run_files import CONFIG, EVALUATIONS, LINEAGE, LOGITS, RESULTS
 from mitjax.runs.folder import RESTORE, RunFolder
 from mitjax.runs.identity import identity
 from mitjax.runs.logits import SplitLogits, read_logits
 
 EVALUATION_VERSION = 1
 
+_PICTURE_SIDE = 160
 _FACTS = ("dataset", "backbone", "method", "n_train", "data_fingerprint")
 # The releases did not set these warnings apart.
 _ABOUT_VALIDATION = re.compile(r"The validation set of |[\d,]+ of the [\d,]+ validation images are identical")
@@ -140,14 +148,43 @@ class StoredRun:
             raise UserError(f"{LOGITS} in {self} is missing or damaged ({error}). {RESTORE}") from error
 
     @functools.cached_property
+    def lineage(self) -> Lineage | None:
+        """None for a run that a release began."""
+        return stored_lineage(self.folder)
+
+    def signatures(self, split: str) -> np.ndarray:
+        """Of "val" or "test", in the order of the logits. Without a `lineage`, this needs the data."""
+        return self.lineage.signatures(split) if self.lineage else self.dataset.held_out[split].signatures()
+
+    @functools.cached_property
     def dataset(self) -> Dataset:
         """The data on which it was trained, which may have been moved or changed since."""
-        from mitjax.data.datasets import load_dataset  # Slow to import.
+        return self.dataset_at(self.config.data.path)
 
-        dataset = load_dataset(self.config.data, decoding=self.decoding)
+    def dataset_at(self, path: str | None) -> Dataset:
+        from mitjax.data.datasets import History, load_dataset  # Slow to import.
+
+        data = copy.deepcopy(self.config.data)
+        data.path = path
+        dataset = load_dataset(
+            data, history=History(self.decoding, is_released(self.description), self.lineage)
+        )
         if dataset.fingerprint != self.results.get("data_fingerprint"):
             raise UserError("The data has changed since the run was trained.")
         return dataset
+
+    def pictures(self, split: str, rows: np.ndarray) -> list[np.ndarray]:
+        """Of "val" or "test", for one's own images only. Those without a file come at the run's size."""
+        if self.identity.get("data.name") not in (OWN_DATA, IMAGENET):
+            return []
+        if (ids := self.splits[split].ids) and self.data_path:
+            root = Path(self.data_path)
+            root = Path(self.config.data.image_folder or (root.parent if root.is_file() else root))
+            files = [root / ids[row] for row in rows]
+            if all(file.is_relative_to(root) and ".." not in file.parts and file.is_file() for file in files):
+                decoding = dataclasses.replace(self.decoding, centre_crop=None)
+                return list(ImageList.of_files(files).pixels(range(len(files)), _PICTURE_SIDE, decoding))
+        return list(self.dataset.held_out[split].images(rows))
 
     def add_evaluation(self, result: Mapping[str, Any]) -> None:
         """Each evaluation is a new file, and none is ever changed."""
@@ -193,6 +230,20 @@ def as_config(description: Mapping[str, Any]) -> ConfigDict:
     if config.data.mean is None or config.data.std is None:
         raise ValueError("it gives no normalisation")
     return config
+
+
+def is_released(description: Mapping[str, Any]) -> bool:
+    """Whether a release began the run. None of them knew this key."""
+    return "data.folds" not in flatten(description)
+
+
+def stored_lineage(folder: RunFolder) -> Lineage | None:
+    if not folder.holds(LINEAGE):
+        return None
+    try:
+        return Lineage.read(io.BytesIO((folder.path / LINEAGE).read_bytes()))
+    except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{LINEAGE} in {folder} cannot be read ({error}). {RESTORE}") from error
 
 
 def stored_decoding(folder: RunFolder, description: Mapping[str, Any]) -> Decoding:

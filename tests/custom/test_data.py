@@ -14,7 +14,7 @@ from PIL import Image
 from mitjax.config.recipe import choose_batch_size
 from mitjax.data import mapped, splits
 from mitjax.data.augmentation import Preprocessing
-from mitjax.data.datasets import load_dataset
+from mitjax.data.datasets import announcements, load_dataset
 from mitjax.errors import UserError
 from mitjax.runs.final_config import derive_from_data
 from tests.custom.samples import COLOURS, class_folders, config_of, load, noise, save
@@ -24,30 +24,30 @@ def sizes(dataset):
     return len(dataset.train), len(dataset.val), len(dataset.test)
 
 
-def test_missing_splits_are_drawn_by_class_and_announced(tmp_path, capsys):
+def test_missing_splits_are_drawn_by_class_and_announced(tmp_path):
     dataset = load(class_folders(tmp_path, 25))
     assert dataset.class_names == list(COLOURS)
     assert [np.bincount(part.labels).tolist() for part in (dataset.test, dataset.val)] == [[5] * 3, [2] * 3]
     assert sorted([*dataset.train.rows, *dataset.val.rows, *dataset.test.rows]) == list(range(75))
-    said = capsys.readouterr().err
+    said = "\n".join(announcements(config_of(tmp_path).data, dataset))
     assert "no test split" in said and "no validation split" in said and "too small to fit" in said
     assert load(tmp_path).test.rows.tolist() == dataset.test.rows.tolist()
     assert load(tmp_path, split_seed=1).test.rows.tolist() != dataset.test.rows.tolist()
 
 
 @pytest.mark.parametrize("val", ["val", "valid", "Validation"])
-def test_given_splits_are_kept(val, tmp_path, capsys):
+def test_given_splits_are_kept(val, tmp_path):
     for name, count in (("train", 5), (val, 2), ("test", 3)):
         class_folders(tmp_path / name, count)
     assert sizes(load(tmp_path)) == (15, 6, 9)
-    assert "draw" not in capsys.readouterr().err
+    assert "draw" not in "".join(announcements(config_of(tmp_path).data, load(tmp_path)))
     assert sizes(load(tmp_path, val_size=3)) == (15, 3, 9)
 
 
 def test_labels_go_with_their_pixels_when_a_split_lacks_a_class(tmp_path):
     for split, classes in (("train", "abc"), ("test", "c")):
         for name in classes:
-            save(tmp_path / split / name / "x.png", np.full((8, 8), ord(name), np.uint8))
+            save(tmp_path / split / name / "x.png", np.full((8, len(split)), ord(name), np.uint8))
     dataset = load(tmp_path)
     assert dataset.train.images(slice(None))[:, 0, 0, 0].tolist() == [97, 98, 99]
     assert (dataset.train.labels.tolist(), dataset.test.labels.tolist()) == ([0, 1, 2], [2])
@@ -129,14 +129,6 @@ def test_each_row_knows_its_file(tmp_path):
 def test_the_config_is_only_read(tmp_path):
     config = FrozenConfigDict(config_of(class_folders(tmp_path, 4)))
     assert load_dataset(config.data).class_names == list(COLOURS)
-
-
-def test_twins_are_found_by_their_pixels(tmp_path):
-    class_folders(tmp_path / "train", 3), class_folders(tmp_path / "test", 2)
-    assert not any("identical" in caveat.text for caveat in load(tmp_path).caveats)
-    save(tmp_path / "train/red/one.png", noise(5)), save(tmp_path / "test/vért/other.bmp", noise(5))
-    warning = load(tmp_path, val_size=0).caveats[0].text
-    assert "1 of the 7 test images" in warning and "test/vért/other.bmp = train/red/one.png" in warning
 
 
 @pytest.mark.parametrize(

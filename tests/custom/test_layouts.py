@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mitjax.data.datasets import load_dataset
+from mitjax.data.datasets import History, load_dataset
 from mitjax.data.evaluation_set import open_set
 from mitjax.errors import UserError
 from mitjax.images.decoding import FIRST
@@ -192,7 +192,7 @@ def test_layouts_that_cannot_be_used(folders, message, tmp_path):
 )
 def test_a_run_of_the_first_release_keeps_its_doubtful_classes(folders, classes, said, tmp_path, capsys):
     data = config_of(make(tmp_path, folders)).data
-    assert load_dataset(data, decoding=FIRST).class_names == classes.split()
+    assert load_dataset(data, history=History(FIRST)).class_names == classes.split()
     assert said in capsys.readouterr().err
     with pytest.raises(UserError, match="move them all into a folder named train"):
         load_dataset(data)

@@ -10,10 +10,12 @@ from mitjax.errors import UserError
 from mitjax.models import torch_layout
 from mitjax.models.catalogue import build_model
 from mitjax.models.frozen import unwrapped
+from mitjax.runs.ancestry import write_splits
 from mitjax.runs.final_config import derive_from_model
+from mitjax.runs.folder import RunFolder
 from mitjax.training import step
 from tests.custom.record_transformers_outputs import seeded_folder
-from tests.custom.samples import COLOURS, class_folders, config_of, noise, run_command
+from tests.custom.samples import COLOURS, class_folders, config_of, load, noise, run_command
 from tests.exporting.samples import MEAN, NAMES, STD, make_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -59,7 +61,9 @@ def source(tmp_path_factory):
         "fc.weight": np.float32(np.random.default_rng(0).normal(size=(5, 8))),
         "fc.bias": np.arange(5, dtype="f"),
     }
-    return make_run(tmp_path_factory.mktemp("source") / "run", head, **VIT)
+    run = make_run(tmp_path_factory.mktemp("source") / "run", head, **VIT)
+    write_splits(RunFolder(run), load(class_folders(run.with_name("earlier"))), None)
+    return run
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 from pytest import approx
 from scipy.special import softmax
 from sklearn.metrics import log_loss, roc_auc_score
@@ -135,10 +136,21 @@ def test_members_that_differ_only_in_size_each_keep_their_network(capsys, made):
     assert np.exp(np.load("new.npz")["test_logits"]) == approx(mean, abs=1e-5)
 
 
-def test_a_copy_of_the_training_images_is_warned_of(capsys, made):
-    shutil.copytree(made / "photos", "copy")
-    (warning,) = evaluate(capsys, "runs --data copy=copy new=new")["warnings"]
-    assert "'copy' holds images that trained" in warning
+def test_images_that_trained_or_calibrated_the_model_are_left_out_wherever_they_lie(capsys, made):
+    rows = list(csv.DictReader(Path("runs/seed0/splits.csv").read_text().splitlines()))
+    shutil.copytree("new", "mixed")
+    for number, row in enumerate(rows[::9]):
+        with Image.open(made / "photos" / row["file"].lstrip("'")) as picture:
+            copy = picture.point(lambda level: level + 9).resize((24, 24))
+        for root in ["mixed", *["seen"] * (row["split"] != "test")]:
+            save(Path(root, row["label"].lstrip("'"), f"copy{number}.jpg"), copy, quality=95)
+    tested = sum(row["split"] == "test" for row in rows[::9])
+    result = evaluate(capsys, "runs --data mixed=mixed new=new --unknown odd=mixed")
+    assert result["left_out"] == {"mixed": 60 - tested, "new": 0, "odd": 60 - tested}
+    assert result["sets"]["mixed"]["n_test"] == result["unknown"]["odd"]["n"] == 70 + tested
+    assert f"{60 - tested} of the 130 images of the set 'mixed' trained" in result["warnings"][0]
+    status, _, error = run_command(capsys, "evaluate", "runs/seed0", "--data", "seen=seen")
+    assert status == 2 and "Give other images" in error
 
 
 def test_an_ensembles_calibrator_is_not_taken_for_a_members(capsys):

@@ -1,0 +1,136 @@
+"""Which images are copies of one picture: the same file, or one saved again, resized, brighter or darker.
+
+No fixed distance tells copies from look-alikes: two X-rays can be closer than a photo and its own JPEG. So
+images count as copies only if they are also much closer to each other than to any other image.
+`benchmarks/copies.py` measures the limits below.
+"""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mitjax.data import neighbours
+from mitjax.data.image_list import ImageList
+from mitjax.images import pictures, thumbnails
+from mitjax.images.decoding import Decoding
+
+# All that is kept of an image to know it again.
+SIGNATURE = np.dtype([("digest", "<u8"), ("thumbnail", thumbnails.THUMBNAIL)])
+MOST_COPIES = 32
+# The cache keeps what was found. Count this up with any change to the search.
+VERSION = 1
+
+# Distances are between patterns of length 1, so unrelated images lie about 1.4 apart.
+_FARTHEST_COPY = 0.35
+# The last copy is nearer than this share of the way to the next image.
+_GAP = 0.6
+# Of more than two copies, a third are this near. A few pages of one form are not.
+_CORE = 0.08
+# In cycles across the picture, doubled. Finer detail is mostly what a JPEG or a resize changes.
+_HIGHEST_FREQUENCY = 10
+# In levels of 255.
+_ROUNDING_NOISE, _MOST_BRIGHTENING, _COLOUR_NOISE = 0.3, 64, 5
+_MOST_CONTRAST_RATIO, _MOST_COLOUR_CHANGE = 1.7, 0.4
+_CHUNK = 4096
+
+
+def digest(image: pictures.Original, sides: tuple[int, int]) -> int:
+    """A hash of the image as it came, and of its width and height."""
+    content = image.read_bytes() if isinstance(image, Path) else image
+    found = hashlib.sha256(content.tobytes() if isinstance(content, np.ndarray) else content)
+    found.update(str(sides).encode())
+    return int.from_bytes(found.digest()[:8])
+
+
+def as_signatures(digests: Sequence[int] | np.ndarray, of_thumbnails: np.ndarray) -> np.ndarray:
+    signatures = np.empty(len(digests), SIGNATURE)
+    signatures["digest"] = np.array(digests, np.uint64)
+    signatures["thumbnail"] = of_thumbnails
+    return signatures
+
+
+def read_signatures(images: ImageList, decoding: Decoding) -> np.ndarray:
+    """Of images that lie in no store."""
+
+    def read(image: pictures.Original) -> tuple[int, bytes]:
+        with pictures.opened(image) as picture:
+            return digest(image, picture.size), thumbnails.thumbnail(image, decoding)
+
+    digests, found = zip(*images.each(read, range(len(images))), strict=True)
+    return as_signatures(digests, np.frombuffer(b"".join(found), thumbnails.THUMBNAIL))
+
+
+def find_originals(signatures: np.ndarray) -> np.ndarray:
+    """A number for each image, which its copies share. The images' order changes only the numbers."""
+    _, firsts, distinct = np.unique(signatures["digest"], return_index=True, return_inverse=True)
+    one, other = (firsts[rows] for rows in _near_pairs(signatures["thumbnail"][firsts]))
+    return connected(len(signatures), (np.arange(len(signatures)), firsts[distinct]), (one, other))
+
+
+def connected(count: int, *pairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """Numbers the sets of rows that these pairs of rows connect, in the order of their first rows."""
+    from scipy.sparse import coo_array, csgraph  # Slow to import.
+
+    one, other = np.concatenate(pairs, axis=1)
+    graph = coo_array((np.ones(len(one), bool), (one, other)), (count, count))
+    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
+
+
+def _near_pairs(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    parts = [_patterns(pictures["grey"][start : start + _CHUNK]) for start in range(0, len(pictures), _CHUNK)]
+    patterns, noise = map(np.concatenate, zip(*parts, strict=True))
+    # A flat image has no pattern to go by. Only its own file is its copy.
+    rows = np.flatnonzero(noise < _FARTHEST_COPY)
+    if len(rows) < 3:
+        return rows[:0], rows[:0]
+    near, cosines = neighbours.nearest(patterns[rows], MOST_COPIES + 1)
+    distances = np.sqrt((2 - 2 * cosines).clip(0) + noise[rows, None] ** 2)
+    within, beyond, place = distances[:, :-1], distances[:, 1:], np.arange(distances.shape[1] - 1)
+    is_last = (within < _FARTHEST_COPY) & (within < _GAP * beyond)
+    is_last &= (place < 2) | (distances[:, place // 3] < _CORE)
+    one, places = np.nonzero(np.logical_or.accumulate(is_last[:, ::-1], axis=1)[:, ::-1])
+    one, other = rows[one], rows[near[one, places]]
+    agree = np.zeros(len(one), bool)
+    for start in range(0, len(one), _CHUNK):
+        some = slice(start, start + _CHUNK)
+        agree[some] = _tones_agree(pictures[one[some]], pictures[other[some]])
+    return one[agree], other[agree]
+
+
+def _patterns(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each thumbnail without its brightness and contrast, and how much of that is rounding."""
+    waves = _waves()
+    patterns = grey.reshape(len(grey), -1) @ waves
+    lengths = np.sqrt((patterns**2).sum(1)).clip(1)
+    scaled = np.rint(patterns * (neighbours.LENGTH / lengths[:, None])).astype(np.float32)
+    return scaled, _ROUNDING_NOISE * np.sqrt((waves**2).sum()) / lengths
+
+
+@functools.cache
+def _waves() -> np.ndarray:
+    """The cosines of a JPEG, in whole numbers. Finer ones weigh more, since look-alikes share the coarse."""
+    steps = np.arange(thumbnails.SIDE)
+    cosines = np.cos(np.pi * np.outer(steps + 0.5, steps) / thumbnails.SIDE)
+    cosines /= np.linalg.norm(cosines, axis=0)
+    frequencies = np.hypot(*np.meshgrid(steps, steps)).ravel()
+    is_kept = (frequencies > 0) & (frequencies < _HIGHEST_FREQUENCY + 0.01)
+    return np.rint(1000 * np.kron(cosines, cosines) * np.sqrt(frequencies))[:, is_kept]
+
+
+def _tones_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """One shape in red and in blue is two pictures."""
+
+    def size(values: np.ndarray) -> np.ndarray:
+        return np.sqrt((values**2).mean((1, 2, 3)))
+
+    colours = [each["colour"] - 128.0 for each in (one, other)]
+    means, contrasts = ([of(each["grey"], (1, 2)) for each in (one, other)] for of in (np.mean, np.std))
+    allowed = _COLOUR_NOISE + _MOST_COLOUR_CHANGE * np.maximum(*map(size, colours))
+    return (
+        (size(np.subtract(*colours)) < allowed)
+        & (np.abs(np.subtract(*means)) < _MOST_BRIGHTENING)
+        & (np.maximum(*contrasts) < _MOST_CONTRAST_RATIO * np.minimum(*contrasts))
+    )

@@ -1,0 +1,113 @@
+"""What a run keeps of its images: its splits, and the signatures of all that it or an ancestor saw."""
+
+import dataclasses
+import io
+import json
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from mitjax.data import copies
+from mitjax.data.splits import Collection, Dataset
+from mitjax.errors import Caveat
+
+FORMAT_VERSION = 1
+_SPLITS = ("train", "val", "test")
+_COLUMNS = ("rows", "groups", "originals")
+_NOTHING = np.empty(0, copies.SIGNATURE)
+
+
+class Acquaintance(NamedTuple):
+    """For each of some images: what a run used it or a copy for, and a number that its copies share."""
+
+    trained: np.ndarray
+    validated: np.ndarray
+    tested: np.ndarray
+    originals: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineage:
+    """`arrays` has each split's columns and signatures, and those of what the ancestors trained on."""
+
+    manifest: Mapping[str, Any]
+    arrays: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(cls, dataset: Dataset, parent: "Lineage | None") -> "Lineage":
+        splits = {name: getattr(dataset, name) for name in _SPLITS}
+        arrays = {f"{name}_signatures": split.signatures() for name, split in splits.items()}
+        for name, split in splits.items():
+            columns = {f"{name}_{column}": getattr(split, column) for column in _COLUMNS}
+            arrays |= {key: values for key, values in columns.items() if values is not None}
+        earlier = parent.trained() if parent else _NOTHING
+        arrays["ancestors_signatures"] = earlier[
+            ~np.isin(earlier["digest"], arrays["train_signatures"]["digest"])
+        ]
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "source_fingerprint": dataset.source_fingerprint,
+            "fingerprint": dataset.fingerprint,
+            "asked_val_size": dataset.asked_val_size,
+            "is_built_in": dataset.train.originals is None,
+            "origins": {name: split.origin for name, split in splits.items()},
+            "caveats": [caveat._asdict() for caveat in dataset.caveats],
+        }
+        return cls(manifest, arrays)
+
+    @classmethod
+    def read(cls, file: IO[bytes]) -> "Lineage":
+        with np.load(file) as stored:
+            arrays = dict(stored)
+        manifest = json.loads(str(arrays.pop("manifest")))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"it has the format version {manifest['format_version']}, of a newer mitjax")
+        return cls(manifest, arrays)
+
+    def to_bytes(self) -> bytes:
+        arrays: dict[str, Any] = {"manifest": json.dumps(self.manifest), **self.arrays}
+        np.savez(content := io.BytesIO(), **arrays)
+        return content.getvalue()
+
+    def signatures(self, *splits: str) -> np.ndarray:
+        return np.concatenate([self.arrays[f"{name}_signatures"] for name in splits])
+
+    def trained(self) -> np.ndarray:
+        return self.signatures("train", "ancestors")
+
+    def restore(self, data: Collection, val_size: int | None) -> Dataset | None:
+        """The run's own splits, which are never drawn twice. None for other images or another size."""
+        sizes = self.manifest["asked_val_size"], len(self.arrays["val_rows"])
+        if data.fingerprint != self.manifest["source_fingerprint"] or val_size not in sizes:
+            return None
+        whole, parts = data.splits(), []
+        for name in _SPLITS:
+            rows, groups, originals = (self.arrays.get(f"{name}_{column}") for column in _COLUMNS)
+            assert rows is not None
+            part = whole[self.manifest["origins"][name]].subset(rows)
+            parts.append(dataclasses.replace(part, groups=groups, originals=originals))
+        caveats = [Caveat(**each) for each in self.manifest["caveats"]]
+        train, val, test = parts
+        return data.as_dataset(train, val, test, self.manifest["fingerprint"], caveats)
+
+    def recognise(self, images: np.ndarray) -> Acquaintance:
+        """From their signatures. `trained` covers the ancestors too."""
+        known: Sequence[np.ndarray] = self.trained(), self.signatures("val"), self.signatures("test")
+        numbers = copies.find_originals(np.concatenate([images, *known]))
+        originals, *theirs = np.split(numbers, np.cumsum([len(each) for each in (images, *known[:-1])]))
+        trained, validated, tested = (np.isin(originals, each) for each in theirs)
+        if self.manifest["is_built_in"]:
+            # A benchmark's own held-out images stay what they are, whatever they resemble.
+            same = [np.isin(_as_bytes(images), _as_bytes(each)) for each in known]
+            is_held_out = same[1] | same[2]
+            trained, validated = (
+                np.where(is_held_out, *each) for each in ((same[0], trained), (same[1], validated))
+            )
+        return Acquaintance(trained, validated, tested, originals)
+
+
+def _as_bytes(signatures: np.ndarray) -> np.ndarray:
+    """Their thumbnails, which stay the same in any lossless format."""
+    thumbnails = np.ascontiguousarray(signatures["thumbnail"])
+    return thumbnails.view(f"S{thumbnails.itemsize}")

@@ -1,0 +1,91 @@
+"""The images of a set that are new to the runs. The others would make the figures look too good."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mitjax.data import copies
+from mitjax.data.evaluation_set import ImageSet
+from mitjax.data.image_list import ImageList
+from mitjax.data.lineage import Lineage
+from mitjax.errors import UserError
+from mitjax.images.decoding import Decoding
+from mitjax.runs.ancestry import lineage_of
+from mitjax.runs.stored import StoredRun
+from mitjax.text import shortlist
+
+
+class UnseenImages(NamedTuple):
+    """Of each set: the images that remain, numbers that their copies share, and how many were left out."""
+
+    sets: dict[str, ImageSet]
+    originals: dict[str, np.ndarray]
+    left_out: dict[str, int]
+    warnings: list[str]
+
+
+def unseen_images(
+    sets: Mapping[str, ImageSet], runs: Sequence[StoredRun], decoding: Decoding
+) -> UnseenImages:
+    found = UnseenImages({}, {}, {}, [])
+    # Seeds of one model have seen the same images.
+    distinct = {
+        (
+            run.results.get("data_fingerprint"),
+            run.config.data.split_seed,
+            run.config.data.train_limit,
+            run.config.model.fingerprint,
+        ): run
+        for run in runs
+    }
+    lineages = [each for run in distinct.values() if sets and (each := _lineage(run, found.warnings))]
+    for name, whole in sets.items():
+        signatures = copies.read_signatures(whole.originals, decoding)
+        known = [lineage.recognise(signatures) for lineage in lineages]
+        is_seen = np.zeros(whole.size, bool)
+        for each in known:
+            is_seen |= each.trained | each.validated
+        seen, rows = np.flatnonzero(is_seen), np.flatnonzero(~is_seen)
+        examples = shortlist([whole.originals.names[row] for row in seen], 3)
+        problem = (
+            f"{len(seen):,} of the {whole.size:,} images of the set {name!r} trained or calibrated the "
+            f"model, or are copies of such images: {examples}."
+        )
+        if not len(rows):
+            raise UserError(
+                f"{problem}\nGive other images, or leave --data out for the run's own test split."
+            )
+        if len(seen):
+            found.warnings.append(f"{problem} They are left out of the figures.")
+        originals = known[0].originals if known else copies.find_originals(signatures)
+        found.sets[name], found.originals[name] = _subset(whole, rows), originals[rows]
+        found.left_out[name] = len(seen)
+    return found
+
+
+def _lineage(run: StoredRun, warnings: list[str]) -> Lineage | None:
+    """As much of it as can be known. A released run must stay usable without its data."""
+    if run.lineage:
+        return run.lineage
+    try:
+        return lineage_of(run)
+    except UserError as error:
+        warnings.append(
+            f"Not all images that trained {run} are known, so the sets may hold some, and their figures may "
+            f"look too good. {error}"
+        )
+    with contextlib.suppress(UserError):
+        return Lineage.of(run.dataset, None)
+    return None
+
+
+def _subset(whole: ImageSet, rows: np.ndarray) -> ImageSet:
+    def taken(values: Sequence[str] | None) -> list[str] | None:
+        return None if values is None else [values[row] for row in rows]
+
+    names, original = whole.originals.names, whole.originals.original
+    originals = ImageList([names[row] for row in rows], lambda row: original(int(rows[row])))
+    return dataclasses.replace(whole, originals=originals, classes=taken(whole.classes), ids=taken(whole.ids))

@@ -23,12 +23,21 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def percent(rate: float | None, sign: str = "") -> str:
-    return _ABSENT if rate is None else f"{rate:{sign}.2%}"
+def percent(rate: float | None) -> str:
+    return _ABSENT if rate is None else f"{rate:.2%}"
 
 
-def number(value: float | None, sign: str = "") -> str:
-    return _ABSENT if value is None else format(value, sign + (".4f" if abs(value) < 1e6 else ".3e"))
+def number(value: float | None) -> str:
+    return _ABSENT if value is None else format(value, ".4f" if abs(value) < 1e6 else ".3e")
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def in_a_sentence(title: str) -> str:
+    """Without its capital, unless it starts with an abbreviation."""
+    return title if title[:2].isupper() else title[:1].lower() + title[1:]
 
 
 def shortlist(names: Sequence[object], most: int = 12) -> str:

@@ -12,11 +12,13 @@ from mitjax.calibration.abstention import AcceptRule
 from mitjax.calibration.conformal import SetRule
 from mitjax.calibration.metrics import AFTER, BEFORE, METRICS
 from mitjax.calibration.policy import Policy, PolicyOptions, fit_policy
-from mitjax.calibration.predictions import Predictions, Rows, TopLabel, from_logits
+from mitjax.calibration.predictions import Calibrate, Predictions, Rows, TopLabel, from_logits
 from mitjax.errors import Caveat, UserError
 
 # A promise counts as broken if test rows this bad would come by chance less often than this.
 _UNLIKELY = 0.01
+# Rows are too few to call a model calibrated if they could hide an ECE this large.
+_LARGE_ECE = 0.05
 
 
 class SetFigures(NamedTuple):
@@ -25,12 +27,15 @@ class SetFigures(NamedTuple):
     mean_size: float
     size_counts: list[int]
     class_coverage: list[float | None]
+    worst_class: dict[str, Any] | None
 
 
 class AbstentionFigures(NamedTuple):
     accepted: float
     error: float | None
     holds: bool
+    class_error: list[float | None]
+    worst_class: dict[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +44,14 @@ class Assessment:
 
     Attributes:
         stages: The test rows `BEFORE` calibration and, if there was one, `AFTER` it. `metrics` and
-            `noise_floors` have the same keys.
+            `noise_floors` have the same keys, and so has `worst_gaps`.
     """
 
     n_val: int
     stages: dict[str, Rows]
     metrics: dict[str, dict[str, float | None]]
     noise_floors: dict[str, bins.NoiseFloor]
+    worst_gaps: dict[str, list[dict[str, Any]]]
     verdict: str | None
     caveats: list[Caveat]
     policy: Policy | None = None
@@ -77,6 +83,8 @@ class Assessment:
             "noise_floor": floor.mean,
             "noise_range": [floor.low, floor.high],
             "verdict": self.verdict,
+            "too_few_rows": are_too_few(len(rows.correct), unscaled.high),
+            **{stage + "worst_gaps": self.worst_gaps.get(stage) for stage in (BEFORE, AFTER)},
             "warnings": [each.text for each in self.caveats],
             "figure_warnings": [each.text for each in self.caveats if not each.affects_predictions],
             "positive_class": self.positive_class,
@@ -129,15 +137,14 @@ class Assessor:
 
     def assess(self, test: TopLabel) -> Assessment:
         check_splits(test, self.val)
-        stages = {BEFORE: test.rows(self.num_bins)}
-        if self.policy and isinstance(test, Predictions):
-            stages[AFTER] = test.calibrated_rows(self.policy.log_probabilities, self.num_bins)
+        stages = stages_of(test, self.policy and self.policy.log_probabilities, self.num_bins, self.positive)
         floors = {stage: bins.noise_floor(rows.confidence, self.num_bins) for stage, rows in stages.items()}
         assessment = Assessment(
             n_val=len(self.val or ()),
             stages=stages,
             metrics={stage: metrics.measure_all(rows) for stage, rows in stages.items()},
             noise_floors=floors,
+            worst_gaps={stage: classes.worst_gaps(rows, self.class_names) for stage, rows in stages.items()},
             verdict=_verdict(stages[BEFORE], floors[BEFORE]),
             caveats=[Caveat(text) for text in self.policy.warnings] if self.policy else [],
             policy=self.policy,
@@ -171,9 +178,9 @@ class Assessor:
             optimal_ece=min(metrics.ece(stages[BEFORE]), lowest_on_grid, *ece_at.values()),
             classes=by_class,
             positive_class=classes.positive_class(by_class, stages, self.positive),
-            sets=_set_figures(policy.set_rule, policy, test) if policy and policy.set_rule else None,
+            sets=_set_figures(policy.set_rule, policy, test, names) if policy and policy.set_rule else None,
             abstention=(
-                _abstention_figures(policy.accept_rule, stages[AFTER])
+                _abstention_figures(policy.accept_rule, stages[AFTER], test.labels, names)
                 if policy and policy.accept_rule
                 else None
             ),
@@ -191,6 +198,41 @@ class Assessor:
 
     def _ece_at(self, test: Predictions, value: float) -> float:
         return metrics.ece(test.calibrated_rows(functools.partial(temperature.apply, value), self.num_bins))
+
+
+def stages_of(
+    test: TopLabel, calibrate: Calibrate | None, num_bins: int, positive: int = 1
+) -> dict[str, Rows]:
+    """The rows `BEFORE` calibration and, if they can be calibrated, `AFTER` it."""
+    stages = {BEFORE: test.rows(num_bins)._replace(labels=test.labels)}
+    if not isinstance(test, Predictions):
+        return stages
+    if calibrate:
+        stages[AFTER] = test.calibrated_rows(calibrate, num_bins)._replace(labels=test.labels)
+    if test.num_classes == 2:
+        # Rows are ranked by their odds, since probabilities near 1 would round to ties.
+        scores = test.gaps.astype(np.float64)
+        for stage, rows in stages.items():
+            with np.errstate(over="ignore"):
+                logs = calibrate(scores) if calibrate and stage == AFTER else scores
+            stages[stage] = rows._replace(
+                labels=1 * (test.labels == positive), log_odds=logs[:, positive] - logs[:, 1 - positive]
+            )
+    return stages
+
+
+def are_too_few(num_rows: int, ece_by_chance: float) -> bool:
+    """Even of rows that are all sure and right, the next three in so many could be wrong."""
+    return max(ece_by_chance, 3 / num_rows) > _LARGE_ECE
+
+
+def covered_rows(rule: SetRule, policy: Policy, test: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each row's set holds its true class, and the sets' sizes."""
+    sizes, is_covered = np.empty(len(test), np.intp), np.empty(len(test), bool)
+    for rows, _, logs in test.calibrated_blocks(policy.log_probabilities):
+        sets = rule.sets(np.exp(logs))
+        sizes[rows], is_covered[rows] = sets.sum(axis=1), sets[np.arange(len(sets)), test.labels[rows]]
+    return is_covered, sizes
 
 
 def check_splits(test: TopLabel, val: Predictions | None) -> None:
@@ -225,18 +267,18 @@ def _verdict(rows: Rows, floor: bins.NoiseFloor) -> str:
     return "overconfident" if metrics.mean_confidence(rows) > metrics.accuracy(rows) else "underconfident"
 
 
-def _set_figures(rule: SetRule, policy: Policy, test: Predictions) -> SetFigures:
-    sizes, is_covered = np.empty(len(test), np.intp), np.empty(len(test), bool)
-    for rows, _, logs in test.calibrated_blocks(policy.log_probabilities):
-        sets = rule.sets(np.exp(logs))
-        sizes[rows], is_covered[rows] = sets.sum(axis=1), sets[np.arange(len(sets)), test.labels[rows]]
-    by_class = (np.bincount(test.labels, weights, test.num_classes) for weights in (is_covered, None))
+def _set_figures(rule: SetRule, policy: Policy, test: Predictions, names: Sequence[str]) -> SetFigures:
+    is_covered, sizes = covered_rows(rule, policy, test)
+    covered, counts = (
+        np.bincount(each, minlength=len(names)) for each in (test.labels[is_covered], test.labels)
+    )
     return SetFigures(
         coverage=float(is_covered.mean()),
         holds=_coverage_holds(rule, policy.n_fit, is_covered, test.labels),
         mean_size=float(sizes.mean()),
         size_counts=np.bincount(sizes, minlength=2).tolist(),
-        class_coverage=classes.shares(*by_class),
+        class_coverage=classes.shares(covered, counts),
+        worst_class=classes.worst_class(counts - covered, counts, names),
     )
 
 
@@ -251,13 +293,21 @@ def _coverage_holds(rule: SetRule, n_fit: int, is_covered: np.ndarray, labels: n
     return bool(chances.min() > _UNLIKELY / len(rows))
 
 
-def _abstention_figures(rule: AcceptRule, calibrated: Rows) -> AbstentionFigures:
+def _abstention_figures(
+    rule: AcceptRule, calibrated: Rows, labels: np.ndarray, names: Sequence[str]
+) -> AbstentionFigures:
     from scipy.stats import binom  # Slow to import.
 
     is_accepted = rule.accepts(calibrated.confidence)
-    accepted, wrong = is_accepted.sum(), np.sum(is_accepted & ~calibrated.correct)
+    misses, counts = (
+        np.bincount(labels[rows], minlength=len(names))
+        for rows in (is_accepted & ~calibrated.correct, is_accepted)
+    )
+    wrong, accepted = misses.sum(), counts.sum()
     return AbstentionFigures(
         accepted=float(is_accepted.mean()),
         error=float(wrong / accepted) if accepted else None,
         holds=bool(binom.sf(wrong - 1, accepted, rule.max_error) > _UNLIKELY),
+        class_error=classes.shares(misses, counts),
+        worst_class=classes.worst_class(misses, counts, names),
     )

@@ -9,6 +9,7 @@ NUM_BINS = 15
 EDGE_TOLERANCE = 2e-7
 
 _CHANCE_DRAWS = 1000
+_ROWS_PER_POINT = 30
 
 
 class NoiseFloor(NamedTuple):
@@ -97,6 +98,17 @@ def chance_gaps(confidence: np.ndarray, num_bins: int) -> np.ndarray:
         for _ in range(_CHANCE_DRAWS)
     ]
     return np.array(hits) - np.add.reduceat(ordered, starts)
+
+
+def joined_for_drawing(counts: np.ndarray) -> np.ndarray:
+    """Where each run of neighbouring bins starts that has enough rows for a point, for `np.add.reduceat`."""
+    least, starts, held = np.clip(counts.sum() / 3, 1, _ROWS_PER_POINT), [], 0
+    for index in reversed(range(len(counts))):
+        held += counts[index]
+        if held >= least:
+            starts.append(index)
+            held = 0
+    return np.array([0, *reversed(starts[:-1])])
 
 
 def _binned_error(bins: np.ndarray, residuals: np.ndarray, shares: np.ndarray | None) -> float:

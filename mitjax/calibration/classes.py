@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from mitjax.calibration.bins import equal_width_bins
 from mitjax.calibration.predictions import Predictions, Rows
 from mitjax.text import shortlist
 
 _SCARCE_ROWS = 5
+# A gap counts if it is this large, and chance would give one so clear in any of the cells this rarely.
+_LARGE_GAP, _UNLIKELY = 0.05, 0.01
+_WIDE_BINS = 5
 
 
 def names_of(class_names: Sequence[str] | None, num_classes: int) -> list[str]:
@@ -58,6 +62,49 @@ def positive_class(
         for prefix, rows in stages.items()
     }
     return {**classes[index], **curves}
+
+
+def worst_class(misses: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> dict[str, Any] | None:
+    """The class in the largest share of whose rows a promise fails. Of equal ones, that with most rows."""
+    if not counts.any():
+        return None
+    index = max(np.flatnonzero(counts), key=lambda each: (misses[each] / counts[each], counts[each]))
+    return {"name": names[index], "n": int(counts[index]), "misses": int(misses[index])}
+
+
+def worst_gaps(rows: Rows, class_names: Sequence[str] | None) -> list[dict[str, Any]]:
+    """Where the model is most clearly too sure, and most clearly too unsure, if it is so beyond chance.
+
+    The rows are put in cells by their confidence: once all together, and once for each predicted class.
+    """
+    from scipy.special import bdtr  # Slow to import.
+
+    bins = equal_width_bins(rows.confidence, _WIDE_BINS)
+    sortings = [bins] if rows.predicted is None else [bins, bins + _WIDE_BINS * (rows.predicted + 1)]
+    cells, members, n = np.unique(sortings, return_inverse=True, return_counts=True)
+    claimed, right = (
+        np.bincount(members.ravel(), np.tile(values, len(sortings)))
+        for values in (rows.confidence, rows.correct)
+    )
+    confidence, accuracy, found = np.minimum(claimed / n, 1), right / n, []
+    for gaps, chances in (
+        (confidence - accuracy, bdtr(right, n, confidence)),
+        (accuracy - confidence, bdtr(n - right, n, 1 - confidence)),
+    ):
+        is_clear = (gaps >= _LARGE_GAP) & (chances < _UNLIKELY / (2 * len(cells)))
+        if is_clear.any():
+            cell = np.argsort(is_clear * gaps**2 * n, kind="stable")[-1]  # Of equals, one with a class.
+            predicted = cells[cell] // _WIDE_BINS - 1
+            name = None if predicted < 0 else str(class_names[predicted] if class_names else predicted)
+            found.append(
+                {
+                    "predicted": name,
+                    "n": int(n[cell]),
+                    "confidence": float(confidence[cell]),
+                    "accuracy": float(accuracy[cell]),
+                }
+            )
+    return found
 
 
 def shares(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:

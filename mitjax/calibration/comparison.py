@@ -7,17 +7,19 @@ import numpy as np
 
 from mitjax.calibration import checks
 from mitjax.calibration.assessment import masked_label_warnings
-from mitjax.calibration.intervals import MIN_ROWS, Estimate, judge_all, resample
+from mitjax.calibration.intervals import MIN_ROWS, Estimate, judge_all, resample, resample_after
 from mitjax.calibration.metrics import compared_metrics
-from mitjax.calibration.policy import fit_warnings
+from mitjax.calibration.policy import PolicyOptions, fit_policy, fit_warnings
 from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.errors import UserError
 
 _FEW_MISTAKES = 10
 
 
-def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bins: int) -> dict[str, Any]:
-    """Each side is one model, or several seeds of one."""
+def compare(
+    a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bins: int, calibrator: str | None = None
+) -> dict[str, Any]:
+    """Each side is one model, or several seeds of one. With no calibrator named, it is the temperature."""
     checks.check_num_bins(num_bins)
     models, num_rows = [*a, *b], len(a[0].test)
     for model in models[1:]:
@@ -25,6 +27,11 @@ def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bi
     warnings = [f"{model.name}: {warning}" for model in models for warning in model.warnings]
     warnings += [*_repeat_warnings(a), *_repeat_warnings(b)]
     unfitted = [model.name for model in models if model.val is None]
+    if unfitted and calibrator:
+        raise UserError(
+            " ".join([f"--calibrator needs validation rows, and {unfitted[0]} has none.", *warnings])
+            + " Add `val_logits` and `val_labels` to each file, or pass --val-a and --val-b."
+        )
     if unfitted:
         warnings.append(
             f"No temperature can be fitted for {', '.join(dict.fromkeys(unfitted))}, and a ranking by "
@@ -34,10 +41,14 @@ def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bi
     if num_rows < MIN_ROWS:
         warnings.append(f"Resampling cannot be trusted on fewer than {MIN_ROWS} rows, so no winner is named.")
 
-    seeds_a, seeds_b = (
-        [_estimates(model, not unfitted, num_bins, warnings) for model in side] for side in (a, b)
-    )
-    result: dict[str, Any] = dict.fromkeys(compared_metrics()) | judge_all(seeds_a, seeds_b, num_rows)
+    if calibrator in (None, "temperature"):
+        seeds = [_estimates(model, not unfitted, num_bins, warnings) for model in models]
+        used = [] if unfitted else ["temperature"] * len(models)
+    else:
+        fits = [_estimates_after(PolicyOptions(calibrator), model, num_bins, warnings) for model in models]
+        seeds, used = [estimates for estimates, _ in fits], [method for _, method in fits]
+    result: dict[str, Any] = dict.fromkeys(compared_metrics())
+    result |= judge_all(seeds[: len(a)], seeds[len(a) :], num_rows)
     scaled = result["calibrated_ece"]
     reverses = None if scaled is None else _reverses(result["ece"], scaled)
     # As mixup does against ERM: B leads before scaling by being less sure, and trails after it.
@@ -48,6 +59,8 @@ def compare(a: Sequence[ModelPredictions], b: Sequence[ModelPredictions], num_bi
         "covers_seeds": min(len(a), len(b)) > 1,
         "runs_a": [model.name for model in a],
         "runs_b": [model.name for model in b],
+        "calibrators_a": used[: len(a)],
+        "calibrators_b": used[len(a) :],
         "n_test": num_rows,
         "num_bins": int(num_bins),
         "assumed": [
@@ -73,6 +86,17 @@ def _estimates(
             )
         warnings += [f"{model.name}: {warning}" for warning in found]
     return estimates
+
+
+def _estimates_after(
+    options: PolicyOptions, model: ModelPredictions, num_bins: int, warnings: list[str]
+) -> tuple[dict[str, Estimate], str]:
+    """Also the calibrator's name, which `auto` chooses for each model."""
+    assert model.val is not None and isinstance(model.test, Predictions)
+    policy = fit_policy(model.val, options, model.class_names)
+    warnings += [f"{model.name}: {each}" for each in (*policy.warnings, *masked_label_warnings(model.test))]
+    before = resample(model.test, None, num_bins)[0]
+    return before | resample_after(policy, model.test, model.val, num_bins), policy.method
 
 
 def _mean_confidence(seeds: Sequence[ModelPredictions]) -> float:

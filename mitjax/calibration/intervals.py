@@ -16,13 +16,17 @@ import numpy as np
 from scipy.special import stdtrit
 
 from mitjax.calibration import temperature
-from mitjax.calibration.metrics import AFTER, BEFORE, Metric, compared_metrics
+from mitjax.calibration.calibrators import CALIBRATORS
+from mitjax.calibration.metrics import AFTER, BEFORE, Metric, compared_after_any_calibrator, compared_metrics
+from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import HUGE, Predictions, Rows, TopLabel
 
 NUM_RESAMPLES = 500
 MIN_ROWS = 30
 
 _NUM_KNOTS = 49
+# Other calibrators than the temperature are too slow to fit again for every resample.
+_NUM_REFITS = 10
 # The temperature rests on the validation mistakes. With fewer, plain resamples often hold hardly any.
 _MISTAKES_TO_RESAMPLE = 20
 
@@ -39,7 +43,7 @@ def judge_all(
     """Judges each metric that every seed of both sides has."""
     return {
         key: judge([seed[key] for seed in a], [seed[key] for seed in b], metric, num_rows)
-        for key, metric in compared_metrics().items()
+        for key, metric in compared_after_any_calibrator().items()
         if all(key in seed for seed in (*a, *b))
     }
 
@@ -51,13 +55,15 @@ def judge(a: Sequence[Estimate], b: Sequence[Estimate], metric: Metric, num_rows
     if metric.counts_rows and reach > 0:
         reach += 0.5 / num_rows  # Half a step, which matters when the models differ in few rows.
     # Chance raises ECE by up to its floor. The interval widens so that no model wins by a lower floor alone.
-    bias = float(np.mean([seed.floor for seed in b]) - np.mean([seed.floor for seed in a]))
+    floors = [float(np.mean([seed.floor for seed in side])) for side in (a, b)]
+    bias = floors[1] - floors[0]
     low, high = difference - reach - max(bias, 0), difference + reach - min(bias, 0)
     verdict = "inconclusive"
     # Differences below float32's precision say how the files were saved, not which model is better.
     if (low > 1e-6 or high < -1e-6) and num_rows >= MIN_ROWS:
         verdict = "B" if difference * metric.better > 0 else "A"
-    return {"a": mean_a, "b": mean_b, "difference": difference, "interval": [low, high], "verdict": verdict}
+    found = {"a": mean_a, "b": mean_b, "difference": difference, "interval": [low, high], "verdict": verdict}
+    return found | ({"noise_floors": floors} if any(floors) else {})
 
 
 def _half_width(a: Sequence[Estimate], b: Sequence[Estimate], num_rows: int) -> float:
@@ -93,16 +99,37 @@ def resample(
 ) -> tuple[dict[str, Estimate], float | None]:
     """The compared metrics that the input can give, and the temperature."""
     before = test.rows(num_bins)
-    estimates = _estimates(BEFORE, before, itertools.repeat(before))
+    estimates = _estimates(compared_metrics(BEFORE), before, itertools.repeat(before))
     if val is None or not isinstance(test, Predictions):
         return estimates, None
     fitted = temperature.fit(val.gaps, val.labels)
     after = test.calibrated_rows(functools.partial(temperature.apply, fitted), num_bins)
-    return estimates | _estimates(AFTER, after, _rows_at_refits(test, val, fitted, num_bins)), fitted
+    refits = _rows_at_refits(test, val, fitted, num_bins)
+    return estimates | _estimates(compared_metrics(AFTER), after, refits), fitted
 
 
-def _estimates(prefix: str, whole: Rows, for_each_resample: Iterable[Rows]) -> dict[str, Estimate]:
-    metrics = compared_metrics(prefix)
+def resample_after(policy: Policy, test: Predictions, val: Predictions, num_bins: int) -> dict[str, Estimate]:
+    """The compared metrics after any calibrator, which `val` has fitted."""
+    calibrator, random = CALIBRATORS[policy.method], np.random.default_rng(_seed_of(val))
+
+    def refit() -> Rows:
+        rows = val.take(random.integers(len(val), size=len(val)))
+        parameters = calibrator.fit(rows.gaps, rows.labels)
+        return test.calibrated_rows(functools.partial(calibrator.apply, parameters), num_bins)
+
+    whole = test.calibrated_rows(policy.log_probabilities, num_bins)
+    refits = itertools.cycle(refit() for _ in range(_NUM_REFITS))
+    return _estimates(compared_after_any_calibrator(AFTER), whole, refits)
+
+
+def _seed_of(val: Predictions) -> int:
+    """Models with the same validation labels get the same resamples; others get independent ones."""
+    return 1 + zlib.crc32(val.labels.tobytes())
+
+
+def _estimates(
+    metrics: Mapping[str, Metric], whole: Rows, for_each_resample: Iterable[Rows]
+) -> dict[str, Estimate]:
     with np.errstate(over="ignore", invalid="ignore"):
         draws = [
             [metric.measure(rows._replace(shares=shares)) for metric in metrics.values()]
@@ -137,11 +164,9 @@ def refitted_log_temperatures(val: Predictions, knots: np.ndarray) -> np.ndarray
         around = knots[max(above - 1, 0) : above + 1]
         return np.interp(0, [slope(knot) for knot in around], around)
 
-    # Models with the same validation labels get the same resamples; others get independent ones.
-    seed = 1 + zlib.crc32(val.labels.tobytes())
     has_enough = np.count_nonzero(~val.correct) >= _MISTAKES_TO_RESAMPLE
     return np.array(
-        [root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), seed)]
+        [root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), _seed_of(val))]
     )
 
 

@@ -33,6 +33,7 @@ class Metric(NamedTuple):
         compared: Whether `compare` and `report` judge it `BEFORE` calibration, `AFTER` it, or both.
         floor: What a perfectly calibrated model would score on these rows by chance, if that is not 0.
         counts_rows: Whether it moves in steps of one row.
+        is_shown: Whether the table of one model has it. The JSON always does.
     """
 
     title: str
@@ -42,10 +43,40 @@ class Metric(NamedTuple):
     compared: tuple[str, ...] = (AFTER,)
     floor: Callable[[Rows], float] = lambda rows: 0.0
     counts_rows: bool = False
+    is_shown: bool = True
 
 
 def accuracy(rows: Rows) -> float:
     return rows.mean(rows.correct)
+
+
+def balanced_accuracy(rows: Rows) -> float | None:
+    """The mean recall of the classes that the rows hold."""
+    if rows.labels is None:
+        return None
+    _, members, counts = np.unique(rows.labels, return_inverse=True, return_counts=True)
+    return float(np.mean(np.bincount(members, rows.correct) / counts))
+
+
+def roc_auc(rows: Rows) -> float | None:
+    scores = _positives_and_negatives(rows)
+    return None if scores is None else float(_share_below(*scores).mean())
+
+
+def average_precision(rows: Rows) -> float | None:
+    """The precision at each positive row's own score, averaged. Equal scores are taken together."""
+    if (scores := _positives_and_negatives(rows)) is None:
+        return None
+    true, false = (len(each) - each.searchsorted(scores[0]) for each in scores)
+    return float(np.mean(true / (true + false)))
+
+
+def _positives_and_negatives(rows: Rows) -> list[np.ndarray] | None:
+    """Their sorted scores, if there are two classes and the rows hold both."""
+    if rows.log_odds is None:
+        return None
+    scores = [np.sort(rows.log_odds[rows.labels == label]) for label in (1, 0)]
+    return scores if all(map(len, scores)) else None
 
 
 def mean_confidence(rows: Rows) -> float:
@@ -101,16 +132,23 @@ def augrc(rows: Rows) -> float:
 
 METRICS = {
     "accuracy": Metric("Accuracy", accuracy, Unit.RATE, Better.HIGHER, (BEFORE,), counts_rows=True),
+    "balanced_accuracy": Metric("Balanced accuracy", balanced_accuracy, Unit.RATE, Better.HIGHER, ()),
+    "roc_auc": Metric("ROC AUC", roc_auc, Unit.RATE, Better.HIGHER, ()),
+    "average_precision": Metric("Average precision", average_precision, Unit.RATE, Better.HIGHER, ()),
     "mean_confidence": Metric("Mean confidence", mean_confidence, Unit.RATE, Better.NEITHER, ()),
     "nll": Metric("NLL", nll, Unit.NUMBER, Better.LOWER),
     "brier": Metric("Brier", brier, Unit.NUMBER, Better.LOWER, ()),
-    "aurc": Metric("AURC", aurc, Unit.RATE, Better.LOWER, ()),
-    "augrc": Metric("AUGRC", augrc, Unit.RATE, Better.LOWER, ()),
+    "aurc": Metric("AURC", aurc, Unit.RATE, Better.LOWER, (), is_shown=False),
+    "augrc": Metric("AUGRC", augrc, Unit.RATE, Better.LOWER, (), is_shown=False),
     "classwise_ece": Metric("Class-wise ECE", classwise_ece, Unit.RATE, Better.LOWER, ()),
     "classwise_noise_floor": Metric("  its noise floor", classwise_floor, Unit.RATE, Better.NEITHER, ()),
-    "equal_mass_ece": Metric("Equal-mass ECE", equal_mass_ece, Unit.RATE, Better.LOWER, ()),
+    "equal_mass_ece": Metric("Equal-mass ECE", equal_mass_ece, Unit.RATE, Better.LOWER, (), is_shown=False),
     "ece": Metric("ECE", ece, Unit.RATE, Better.LOWER, (BEFORE, AFTER), ece_floor),
 }
+
+
+# The key of each ECE in a summary, and that of its noise floor.
+FLOORS = {"ece": "unscaled_noise_floor", "calibrated_ece": "noise_floor"}
 
 
 def measure_all(rows: Rows) -> dict[str, float | None]:
@@ -126,6 +164,12 @@ def compared_metrics(*prefixes: str) -> dict[str, Metric]:
         for name, metric in rates_first
         if prefix in metric.compared
     }
+
+
+def compared_after_any_calibrator(*prefixes: str) -> dict[str, Metric]:
+    """Unlike a temperature, other calibrators can change the first choice."""
+    accuracy = {AFTER + "accuracy": METRICS["accuracy"]._replace(title="Calibrated accuracy")}
+    return compared_metrics(*prefixes) | accuracy
 
 
 def separation(known: np.ndarray, unknown: np.ndarray) -> dict[str, float]:

@@ -12,59 +12,72 @@ from mitjax.calibration import bins, metrics
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import Rows
 
+# In inches. At this width, a plot's text can be read on a phone.
+PANEL_WIDTH = 4.2
+
 _INK, _BAND = "#1f5fa8", "#cfd4da"
 _MOST_LABELLED_BINS = 20
 
 
 def reliability_figure(stages: Mapping[str, Rows], policy: Policy | None) -> Figure:
-    """A diagram of the rows before calibration and, if `stages` has them, of those after the policy's."""
-    panels = {"Before scaling": stages[metrics.BEFORE]}
-    if policy and metrics.AFTER in stages:
-        how = f"T = {policy.parameters:.3g}" if policy.method == "temperature" else policy.method
-        panels[f"After scaling, {how}"] = stages[metrics.AFTER]
+    """A diagram for each of the stages: before calibration, and after the policy's."""
     # A bare Figure needs no screen and leaves pyplot's global state alone.
-    figure = Figure(figsize=(0.4 + 5 * len(panels), 6.2), layout="constrained")
-    axes = figure.subplots(2, len(panels), sharex=True, sharey="row", height_ratios=[3.4, 1], squeeze=False)
-    for (upper, lower), (title, rows) in zip(axes.T, panels.items(), strict=True):
-        upper.set_title(f"{title}: ECE {metrics.ece(rows):.2%}")
-        _draw_accuracy(upper, rows.confidence, rows.correct, rows.num_bins)
-        _draw_counts(lower, rows.confidence, rows.num_bins)
+    figure = Figure(figsize=(PANEL_WIDTH * len(stages), 5), layout="constrained")
+    axes = figure.subplots(2, len(stages), sharex=True, sharey="row", height_ratios=[3.4, 1], squeeze=False)
+    for (upper, lower), (stage, rows) in zip(axes.T, stages.items(), strict=True):
+        title = "Before scaling"
+        if policy and stage == metrics.AFTER:
+            how = f"T = {policy.parameters:.3g}" if policy.method == "temperature" else policy.method
+            title = f"After scaling, {how}"
+        gaps = bins.chance_gaps(rows.confidence, rows.num_bins)
+        floor = np.abs(gaps).sum(axis=1).mean() / len(rows.correct)
+        upper.set_title(f"{title}\nECE {metrics.ece(rows):.2%}, noise floor {floor:.2%}", fontsize=11)
+        _draw_bins(upper, lower, rows, gaps)
     axes[0, 0].set_ylabel("Accuracy")
-    axes[1, 0].set_ylabel("Examples")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    axes[1, 0].set_ylabel("Rows")
+    add_legend(figure, axes[0, 0])
     for axis in axes.flat:
         axis.spines[["top", "right"]].set_visible(False)
     return figure
 
 
+def add_legend(figure: Figure, axis: Axes, columns: int = 3) -> None:
+    entries = axis.get_legend_handles_labels()
+    figure.legend(
+        *entries, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1, handlelength=1.4
+    )
+
+
 def render(figure: Figure, image_format: str) -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format=image_format, dpi=110)
+    # A lone panel is shown at the whole width of a phone, whose pixels are fine.
+    figure.savefig(image, format=image_format, dpi=180 if figure.get_figwidth() <= PANEL_WIDTH else 110)
     return image.getvalue()
 
 
-def _draw_accuracy(axis: Axes, confidence: np.ndarray, correct: np.ndarray, num_bins: int) -> None:
-    occupied, members, counts = np.unique(
-        bins.equal_width_bins(confidence, num_bins), return_inverse=True, return_counts=True
+def _draw_bins(upper: Axes, lower: Axes, rows: Rows, chance_gaps: np.ndarray) -> None:
+    """Bins with few rows are joined, since their accuracy would be mostly noise."""
+    occupied, members = np.unique(bins.equal_width_bins(rows.confidence, rows.num_bins), return_inverse=True)
+    starts = bins.joined_for_drawing(np.bincount(members))
+    counts, claimed, right = (
+        np.add.reduceat(np.bincount(members, values), starts)
+        for values in (None, rows.confidence, rows.correct)
     )
-    claimed, achieved = (np.bincount(members, values) / counts for values in (confidence, correct))
-    low, high = claimed + np.quantile(bins.chance_gaps(confidence, num_bins), [0.025, 0.975], axis=0) / counts
-    band = axis.bar(occupied / num_bins, high - low, 1 / num_bins, low, align="edge", color=_BAND)
-    band.set_label("Chance (95%)")
-    axis.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
-    axis.plot(
-        claimed, achieved, "o-", color=_INK, markersize=5, linewidth=1, clip_on=False, label="The model"
-    )
-    axis.set(xlim=(0, 1), ylim=(0, 1.02))
-    axis.yaxis.set_major_formatter(PercentFormatter(1))
+    left = occupied[starts] / rows.num_bins
+    width = (np.maximum.reduceat(occupied, starts) + 1) / rows.num_bins - left
+    chance = np.quantile(np.add.reduceat(chance_gaps, starts, axis=1), [0.025, 0.975], axis=0)
+    low, high = (claimed + chance) / counts
+    upper.bar(left, high - low, width, low, align="edge", color=_BAND).set_label("Chance (95%)")
+    upper.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
+    points = claimed / counts, right / counts
+    upper.plot(*points, "o-", color=_INK, markersize=5, linewidth=1, clip_on=False, label="The model")
+    upper.set(xlim=(0, 1), ylim=(0, 1.02))
+    upper.yaxis.set_major_formatter(PercentFormatter(1))
 
-
-def _draw_counts(axis: Axes, confidence: np.ndarray, num_bins: int) -> None:
-    occupied, counts = np.unique(bins.equal_width_bins(confidence, num_bins), return_counts=True)
-    bars = axis.bar((occupied + 0.5) / num_bins, counts, 0.9 / num_bins, color=_INK, log=True)
-    if num_bins <= _MOST_LABELLED_BINS:
-        axis.bar_label(bars, fmt="{:.0f}", fontsize=7, padding=1)
-    axis.set(xlabel="Confidence", ylim=(0.5, 8 * len(confidence)))
-    axis.xaxis.set_major_formatter(PercentFormatter(1))
-    axis.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axis.yaxis.set_minor_formatter(NullFormatter())
+    bars = lower.bar(left + width / 2, counts, width - 0.1 / rows.num_bins, color=_INK, log=True)
+    if rows.num_bins <= _MOST_LABELLED_BINS:
+        lower.bar_label(bars, fmt="{:.0f}", fontsize=6.5, padding=1)
+    lower.set(xlabel="Confidence", ylim=(0.5, 12 * len(members)))
+    lower.xaxis.set_major_formatter(PercentFormatter(1))
+    lower.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    lower.yaxis.set_minor_formatter(NullFormatter())

@@ -12,14 +12,14 @@ from mitjax.calibration.predictions import ModelPredictions, Predictions
 from mitjax.commands.common import make_parser
 from mitjax.commands.prediction_flags import add_shared_options, hint_keywords
 from mitjax.errors import UserError
-from mitjax.evaluation.calibrated_model import CalibratedModel, calibrate
+from mitjax.evaluation.calibrated_model import CalibratedModel, calibrate, claim_suspects
+from mitjax.evaluation.mistakes import suspects_csv
 from mitjax.evaluation.saved_predictions import find_one
 from mitjax.exit_status import exit_status
 from mitjax.outputs import PAGE_SUFFIXES, PLOT_SUFFIXES, Output, Outputs
 from mitjax.predictions import score_files
 from mitjax.predictions.question import Hints
 from mitjax.reporting import findings, renderers
-from mitjax.reporting.blocks import Items
 
 _SUFFIXES = {
     "save": (".json",),
@@ -39,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "predictions", metavar="FILE_OR_RUN", help="an .npz, an .npy, a table or a run's folder"
     )
     parser.add_argument("--val", metavar="FILE", help="validation scores, on which the calibrator is fitted")
+    parser.add_argument(
+        "--by", metavar="COLUMN", help="also judge each value of this column, and compare them"
+    )
     add_shared_options(parser)
 
     add = parser.add_argument_group("what to fit").add_argument
@@ -56,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="OUT.npz",
         help="the test rows' calibrated probabilities (or .npy, .csv)",
     )
+    add("--suspects", metavar="OUT.csv", help="a run's held-out images, from the likeliest to be mislabelled")
     args = parser.parse_args(argv)
     return exit_status(lambda: _calibrate(args))
 
@@ -70,26 +74,27 @@ def _calibrate(args: argparse.Namespace) -> None:
         for flag, suffixes in _SUFFIXES.items()
         if (name := getattr(args, flag)) is not None
     }
+    if args.suspects is not None:
+        files["suspects"] = claim_suspects(outputs, args.suspects, saved)
     hints = Hints(**hint_keywords(args))
-    model = saved.load(args.labels, val, args.val_labels, hints)
+    model = saved.load(args.labels, val, args.val_labels, hints, by=args.by)
     if args.save_probabilities and model.val is None:
         raise UserError(
             " ".join(["There are no calibrated probabilities to save.", *model.warnings, _advice(model)])
         )
 
     result = calibrate(saved, model, options, args.bins, must_fit=bool(args.save), must_rank=bool(args.out))
-    context = model.assumed if result.calibrator else [*model.assumed, _advice(model)]
     if args.json:
-        console.note("\n".join(context))
-    for warning in result.summary["warnings"]:
+        console.note("\n".join(model.assumed if result.calibrator else [*model.assumed, _advice(model)]))
+    for warning in findings.warnings(result.summary):
         console.warn(warning)
     # Files first, so that a reader who leaves early, as `head` does, costs none of them.
     _write_files(files, result)
     if args.json:
         print(json.dumps(result.summary, indent=2))
     else:
-        figures = findings.compose(result.summary, shows_ranking=options.method == AUTO)
-        print(renderers.terminal([Items(context, are_sentences=False), *figures]))
+        figures = findings.compose(result.summary, result.name, "save" in files, options.method == AUTO)
+        print(renderers.terminal(figures))
 
 
 def _write_files(files: Mapping[str, Output], result: CalibratedModel) -> None:
@@ -99,6 +104,8 @@ def _write_files(files: Mapping[str, Output], result: CalibratedModel) -> None:
     if (file := files.get("save_probabilities")) and calibrator and isinstance(model.test, Predictions):
         probabilities = model.test.calibrated_probabilities(calibrator.policy.log_probabilities)
         score_files.write_probabilities(file, probabilities, model.test.labels, model.class_names, model.ids)
+    if file := files.get("suspects"):
+        file.write(suspects_csv(result.suspects))
     # Matplotlib takes half a second to import.
     if file := files.get("plot"):
         from mitjax.calibration import plots
@@ -108,7 +115,7 @@ def _write_files(files: Mapping[str, Output], result: CalibratedModel) -> None:
     if file := files.get("out"):
         from mitjax.reporting import model_report
 
-        file.write(renderers.html(model_report.compose(result)).encode())
+        file.write(renderers.html(model_report.compose(result, "save" in files)).encode())
     for file in files.values():
         console.note(f"Wrote {file}.")
 

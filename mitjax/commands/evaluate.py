@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="from `mitjax calibrate --save`, in place of the temperature",
     )
     add("--save", metavar="DIR", help="write NAME.npz for each set, for `calibrate` and `compare`")
-    add("--out", metavar="OUT.html", help="a report in one file, with the corruptions' plot")
+    add("--out", metavar="OUT.html", help="a report in one file, with pictures of the mistakes")
     add("--json", action="store_true", help="print the figures as JSON")
     args = parser.parse_args(argv)
     return exit_status(lambda: _run(args))
@@ -118,12 +118,12 @@ def _claim(task: EvaluationTask, save: PathLike | None, out: PathLike | None) ->
 def _evaluate(task: EvaluationTask, files: _Files) -> dict[str, Any]:
     from mitjax.evaluation import other_sets
 
-    result = other_sets.evaluate(task, files.logits)
+    result, mistakes = other_sets.evaluate(task, files.logits, with_mistakes=files.page is not None)
     for warning in result["warnings"]:
         console.warn(warning)
     if files.logits:
         console.note(f"Wrote the logits of each set to {files.logits[task.names[0]].path.parent}.")
     if files.page:
-        files.page.write(renderers.html(evaluation_report.compose(result)).encode())
+        files.page.write(renderers.html(evaluation_report.compose(result, mistakes)).encode())
         console.note(f"Wrote {files.page}.")
     return result

@@ -55,7 +55,7 @@ def _train(argv: Sequence[str] | None) -> None:
 
         run = run_experiment(config, arguments.workdir, process.take_over())
     if hosts.is_leader():
-        for warning in run.results["warnings"]:
+        for warning in findings.warnings(run.results):
             console.warn(warning)
         figures = renderers.terminal(findings.of_run(run.results))
         table = f"{figures}\n\nSaved in {arguments.workdir or os.path.relpath(run.path)}"

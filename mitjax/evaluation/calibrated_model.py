@@ -4,27 +4,24 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mitjax.calibration import calibrators, checks
+from mitjax.calibration import calibrators, checks, subgroups
 from mitjax.calibration.assessment import Assessment, Assessor, check_splits
 from mitjax.calibration.calibrators import Ranking
 from mitjax.calibration.copies import without_copies
 from mitjax.calibration.policy import PolicyOptions, fit_policy, too_few_rows
 from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
-from mitjax.config.defaults import IMAGENET, OWN_DATA
 from mitjax.errors import Caveat, UserError
+from mitjax.evaluation import mistakes
 from mitjax.evaluation.saved_predictions import Saved, find_one
-from mitjax.images.decoding import NEWEST
+from mitjax.outputs import Name, Output, Outputs
 from mitjax.predictions.file_types import FileOrArrays, is_frame, is_path
 from mitjax.predictions.fitted_calibrator import FittedCalibrator, fitted_on
 from mitjax.predictions.question import Hints
 from mitjax.runs.stored import StoredRun
-
-_PICTURE_SIDE = 160
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +32,7 @@ class CalibratedModel:
     assessment: Assessment
     ranking: Ranking | None
     advice: list[str]
+    groups: dict[str, dict[str, Any]] | None
 
     @property
     def stages(self) -> dict[str, Rows]:
@@ -43,25 +41,22 @@ class CalibratedModel:
     @functools.cached_property
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return self.assessment.to_json() | {
+        shared = {
             "ranking": self.ranking.to_json() if self.ranking else None,
             "advice": self.advice,
             "kind": self.model.kind,
             "assumed": self.model.assumed,
         }
+        groups = self.groups and {name: figures | shared for name, figures in self.groups.items()}
+        return self.assessment.to_json() | shared | {"groups": groups}
 
-    def test_pictures(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Only for a run on one's own images. Those that have no file of their own come at the run's size."""
-        if self.run is None or self.run.identity.get("data.name") not in (OWN_DATA, IMAGENET):
-            return []
-        from mitjax.data.image_list import ImageList  # Slow to import.
+    @property
+    def name(self) -> str:
+        return str(self.run or self.model.name)
 
-        if self.model.ids is not None and self.run.data_path:
-            root = Path(self.run.data_path)
-            files = [root / name for name in self.model.ids[rows].tolist()]
-            if all(file.is_relative_to(root) and ".." not in file.parts and file.is_file() for file in files):
-                return list(ImageList.of_files(files).pixels(range(len(files)), _PICTURE_SIDE, NEWEST))
-        return list(self.run.dataset.test.images(rows))
+    @functools.cached_property
+    def suspects(self) -> list[mistakes.Suspect]:
+        return mistakes.suspects(self.run, self.assessment.policy) if self.run else []
 
 
 def calibration_report(
@@ -82,6 +77,8 @@ def calibration_report(
     coverage: float | None = None,
     per_class: bool = False,
     max_error: float | None = None,
+    by: str | None = None,
+    suspects: Name | None = None,
 ) -> dict[str, Any]:
     """What `mitjax calibrate --json` prints. The arguments are that command's.
 
@@ -94,8 +91,13 @@ def calibration_report(
     if hints == Hints(kind, classes):
         predictions, val = _by_position(predictions, labels), _by_position(val, val_labels)
     saved = find_one(predictions)
-    model = saved.load(labels, None if val is None else find_one(val), val_labels, hints)
-    return calibrate(saved, model, options, num_bins).summary
+    inputs = [*saved.inputs(), *(str(each) for each in (labels, val, val_labels) if is_path(each))]
+    file = None if suspects is None else claim_suspects(Outputs(inputs), suspects, saved)
+    model = saved.load(labels, None if val is None else find_one(val), val_labels, hints, by=by)
+    result = calibrate(saved, model, options, num_bins)
+    if file:
+        file.write(mistakes.suspects_csv(result.suspects))
+    return result.summary
 
 
 def fit_calibrator(
@@ -137,6 +139,8 @@ def calibrate(
 ) -> CalibratedModel:
     """With `must_fit`, a single labelled split counts as validation rows, and nothing is left to test on."""
     check_splits(model.test, model.val)
+    if model.groups is not None:
+        subgroups.check_groups(model.groups)
     rows = _rows_to_fit(model) if must_fit or options != PolicyOptions() else model.val
     if rows and not model.val and not must_fit:
         raise UserError(
@@ -157,7 +161,19 @@ def calibrate(
         ranking = calibrators.rank(rows, calibrators.QUICK)
     if rows and options.method is None:
         advice = ranking.advice() if ranking else [too_few_rows(rows)]
-    return CalibratedModel(model, saved.run, calibrator, assessment, ranking, advice)
+    groups = None
+    if model.groups is not None:
+        groups = subgroups.assess_groups(assessor, model.test, assessment, model.groups)
+    return CalibratedModel(model, saved.run, calibrator, assessment, ranking, advice, groups)
+
+
+def claim_suspects(outputs: Outputs, name: Name, saved: Saved) -> Output:
+    if saved.run is None:
+        raise UserError(
+            "--suspects lists the images of a run, so give the folder that training wrote. For other "
+            "predictions, the report of --out lists the most confident mistakes."
+        )
+    return outputs.claim(name, (".csv",), is_ours=mistakes.holds_suspects)
 
 
 def _by_position(scores: Any, labels: FileOrArrays | None) -> Any:

@@ -1,6 +1,7 @@
 """Runs on other sets of images: each set's figures, and the reasons to distrust them."""
 
 import dataclasses
+import functools
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +12,12 @@ import numpy as np
 
 from mitjax import console
 from mitjax.calibration.assessment import Assessor
-from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, separation
+from mitjax.calibration.metrics import AFTER, BEFORE, FLOORS, METRICS, separation
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import from_logits
 from mitjax.data.evaluation_set import ImageSet, open_set
 from mitjax.evaluation.ensemble import Ensemble, check_members, origin_of
+from mitjax.evaluation.mistakes import Mistakes, Pictures, most_confident_mistakes
 from mitjax.evaluation.task import EvaluationTask
 from mitjax.evaluation.unseen_images import UnseenImages, unseen_images
 from mitjax.outputs import Output
@@ -26,8 +28,13 @@ from mitjax.runs.trained import Run
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
 
 
-def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any]:
-    """What `mitjax evaluate --json` prints. `saved` has a file for each set's logits, or is empty."""
+def evaluate(
+    task: EvaluationTask, saved: Mapping[str, Output], with_mistakes: bool
+) -> tuple[dict[str, Any], dict[str, Mistakes]]:
+    """What `mitjax evaluate --json` prints, and each labelled set's worst mistakes if they are asked for.
+
+    `saved` has a file for each set's logits, or is empty.
+    """
     members = [Run(run) for run in task.runs]
     check_members(task.runs, ["val"] if task.data else ["val", "test"])
     first, names = members[0], members[0].class_names
@@ -41,7 +48,7 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
         is_plain = len(members) == 1 and not task.mixup_inference
         given.check_model(names, provenance.origin, f"the run {first.stored}" if is_plain else "this one")
 
-    summaries, confidences = {}, {}
+    summaries, confidences, mistakes = {}, {}, {}
     with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
         unseen = unseen_images(_open_sets(task, first, Path(scratch)), task.runs, first.decoding)
         sets = unseen.sets
@@ -61,6 +68,9 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
                     assessment = assessor.assess(from_logits(logits, labels))
                     if is_corrupted:  # Over fifty sets of a thousand classes would be too much to read.
                         assessment = dataclasses.replace(assessment, classes=None, positive_class=None)
+                    elif with_mistakes:
+                        pictures = _pictures(sets.get(name), first)
+                        mistakes[name] = most_confident_mistakes(assessment, labels, names, ids, pictures)
                     summaries[name] = assessment.to_json()
                     confidences[name] = assessment.stages.get(AFTER, assessment.stages[BEFORE]).confidence
                 if name in sets:
@@ -90,7 +100,7 @@ def evaluate(task: EvaluationTask, saved: Mapping[str, Output]) -> dict[str, Any
     }
     if len(members) == 1:
         first.stored.add_evaluation(result)
-    return result
+    return result, mistakes
 
 
 def _open_sets(task: EvaluationTask, run: Run, scratch: Path) -> dict[str, ImageSet]:
@@ -103,6 +113,13 @@ def _open_sets(task: EvaluationTask, run: Run, scratch: Path) -> dict[str, Image
         if found.split:
             console.note(f"The set {name!r} is the {_SPLIT_TITLES[found.split]} split of {path}.")
     return sets
+
+
+def _pictures(found: ImageSet | None, run: Run) -> Pictures:
+    """Of a set as the model saw it, or else of the run's own test split."""
+    if found is None:
+        return functools.partial(run.stored.pictures, "test")
+    return lambda rows: list(found.at(run.image_size, run.decoding).images(rows))
 
 
 def _rows(
@@ -130,7 +147,7 @@ def _corruptions(task: EvaluationTask, summaries: Mapping[str, Any]) -> dict[str
     by_kind: dict[str, list[str]] = {}
     for name, (kind, _) in task.corrupted.items():
         by_kind.setdefault(kind, []).append(name)
-    keys = [prefix + name for prefix in (BEFORE, AFTER) for name in METRICS] + ["noise_floor"]
+    keys = [prefix + name for prefix in (BEFORE, AFTER) for name in METRICS] + list(FLOORS.values())
 
     def mean(names: Sequence[str], key: str) -> float | None:
         values = [summaries[name][key] for name in names]

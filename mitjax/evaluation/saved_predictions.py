@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mitjax.calibration import checks
 from mitjax.calibration.comparison import compare
+from mitjax.calibration.policy import PolicyOptions
 from mitjax.calibration.predictions import ModelPredictions
 from mitjax.errors import UserError
 from mitjax.predictions.file_types import FileOrArrays, as_path, is_path
@@ -34,7 +35,9 @@ class Saved(NamedTuple):
         if not (run or found.origin) and is_path(self.source) and as_path(self.source).name == LOGITS:
             with contextlib.suppress(UserError):
                 run = StoredRun.open(str(as_path(self.source).parent))
-        return Provenance(run.origin, run.validation_warnings) if run else found
+        if run is None:
+            return found
+        return Provenance(run.origin, run.validation_warnings if run.results.get("warnings") else [])
 
     def load(
         self,
@@ -79,12 +82,14 @@ def compare_models(
     positive: str | None = None,
     id_column: str | None = None,
     num_bins: int = 15,
+    calibrator: str | None = None,
 ) -> dict[str, Any]:
     """What `mitjax compare --json` prints. The arguments are that command's.
 
     `a` and `b` are each what `calibration_report` takes, a folder of seeds, or a list of seeds.
     """
     checks.check_num_bins(num_bins)
+    PolicyOptions(calibrator)  # Refuses an unknown name before any file is read.
     sides = [_seeds(side, leave_out=(labels, val_a, val_b, val_labels)) for side in (a, b)]
     for seeds, val in zip(sides, (val_a, val_b), strict=True):
         if val is not None and len(seeds) > 1:
@@ -107,7 +112,7 @@ def compare_models(
     ]
     models = _on_common_images(sides, models)
     seeds_a, seeds_b = ([model.in_order_of(models[0][0]) for model in side] for side in models)
-    return compare(seeds_a, seeds_b, num_bins)
+    return compare(seeds_a, seeds_b, num_bins, calibrator)
 
 
 def _on_common_images(

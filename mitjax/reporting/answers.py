@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mitjax.predictions.fitted_calibrator import Decisions
+from mitjax.evaluation.new_images import Answer
 from mitjax.reporting.blocks import Block, PlainRows, Table
-
-Answer = dict[str, Any]
 
 _COLUMNS: dict[str, Callable[[Any], str]] = {
     "label": str,
@@ -19,22 +17,6 @@ _COLUMNS: dict[str, Callable[[Any], str]] = {
     "top": lambda choices: ", ".join(f"{each['label']} {each['confidence']:.1%}" for each in choices),
     "file": str,
 }
-
-
-def of_images(
-    files: Sequence[Path], decisions: Decisions, names: Sequence[str], top: int | None
-) -> Iterator[Answer]:
-    """The objects of `--json`."""
-    for index, (file, p) in enumerate(zip(files, decisions.probabilities, strict=True)):
-        answer = {"file": str(file), "label": names[p.argmax()], "confidence": float(p.max())}
-        ranked = (-p).argsort(kind="stable")
-        if top:
-            answer["top"] = [{"label": names[each], "confidence": float(p[each])} for each in ranked[:top]]
-        if decisions.accepted is not None:
-            answer["decision"] = "accept" if decisions.accepted[index] else "defer"
-        if decisions.sets is not None:
-            answer["set"] = [names[each] for each in ranked if decisions.sets[index, each]]
-        yield answer
 
 
 def compose(answers: Sequence[Answer]) -> Iterator[Block]:

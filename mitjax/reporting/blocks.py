@@ -1,6 +1,6 @@
 """The parts of all that is shown. Every string is plain text, which each renderer escapes in its own way."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -26,11 +26,15 @@ class Table(NamedTuple):
     Attributes:
         shades: Tints the other cells, from 0 to 1.
         is_text: Whether those hold words, which a terminal aligns to the left, and not figures.
+        caption: Only a table that can stand alone in a paper has one.
+        best: The row and the column of each cell that is set in bold.
     """
 
     rows: list[list[str]]
     shades: list[list[float]] | None = None
     is_text: bool = False
+    caption: str = ""
+    best: Collection[tuple[int, int]] = ()
 
 
 class PlainRows(NamedTuple):

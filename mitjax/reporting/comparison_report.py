@@ -1,26 +1,55 @@
 """Two models side by side: what `mitjax compare` prints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mitjax.calibration.metrics import compared_metrics
+from mitjax.calibration.metrics import Unit, compared_after_any_calibrator
 from mitjax.reporting.blocks import Block, Items, Paragraph, Table, paragraphs
-from mitjax.reporting.findings import show
+from mitjax.reporting.findings import show, signed
+from mitjax.text import in_a_sentence, listed, percent
 
 
 def compose(result: Mapping[str, Any]) -> Iterator[Block]:
     rows = [["", "A", "B", "B - A", "95% interval", "verdict"]]
-    for key, metric in compared_metrics().items():
-        if (found := result[key]) is None:
+    for key, metric in compared_after_any_calibrator().items():
+        if (found := result.get(key)) is None:
             continue
+        is_rate, is_decisive = metric.unit is Unit.RATE, found["verdict"] != "inconclusive"
+        difference, low, high = (
+            signed(x, metric.unit, 2 if is_rate else 4, is_decisive) + "%" * is_rate
+            for x in (found["difference"], *found["interval"])
+        )
         values = [show(found[side], metric.unit) for side in "ab"]
-        difference, low, high = (show(x, metric.unit, "+") for x in (found["difference"], *found["interval"]))
-        verdict = found["verdict"] if found["verdict"] == "inconclusive" else f"{found['verdict']} is better"
+        verdict = f"{found['verdict']} is better" if is_decisive else found["verdict"]
         rows.append([metric.title, *values, difference, f"{low} to {high}", verdict])
-    yield Items(result["assumed"], are_sentences=False)
-    yield Paragraph(f"{result['n_test']:,} test rows, {result['num_bins']} bins")
+        if floors := found.get("noise_floors"):
+            rows.append(["  its noise floor", *map(percent, floors), "", "", ""])
+    a, b = (_side(result[f"runs_{side}"]) for side in "ab")
+    yield Paragraph(f"Compared {a} (A) with {b} (B) on {result['n_test']:,} test rows.")
+    yield from paragraphs(f"{_winners(result)} {_conclusion(result)}")
     yield Table(rows)
-    yield from paragraphs(_seed_coverage(result), _conclusion(result))
+    yield Paragraph(f"ECE has {result['num_bins']} bins. {_seed_coverage(result)}")
+    yield Items(result["assumed"], are_sentences=False)
+
+
+def _side(runs: Sequence[str]) -> str:
+    return runs[0] if len(runs) == 1 else f"{len(runs)} seeds"
+
+
+def _winners(result: Mapping[str, Any]) -> str:
+    won: dict[str, list[str]] = {}
+    for key, metric in compared_after_any_calibrator().items():
+        if (found := result.get(key)) and found["verdict"] != "inconclusive":
+            won.setdefault(found["verdict"], []).append(in_a_sentence(metric.title))
+    sentences = [f"{side} is better in {listed(titles)}." for side, titles in sorted(won.items())]
+    return " ".join(sentences) or "Neither is better by more than the noise."
+
+
+def _after(result: Mapping[str, Any]) -> str:
+    a, b = (", ".join(map(repr, dict.fromkeys(result[f"calibrators_{side}"]))) for side in "ab")
+    if a == b:
+        return "temperature scaling" if a == "'temperature'" else f"the calibrator {a}"
+    return f"the calibrators ({a} for A; {b} for B)"
 
 
 def _seed_coverage(result: Mapping[str, Any]) -> str:
@@ -39,9 +68,9 @@ def _conclusion(result: Mapping[str, Any]) -> str:
     before, after = result["ece"], result["calibrated_ece"]
     if after is None:
         return "Without validation data, these are the figures before temperature scaling only."
-    sentence = f"After temperature scaling, {after['verdict']} is better calibrated."
+    sentence = f"After {_after(result)}, {after['verdict']} is better calibrated."
     if after["verdict"] == "inconclusive":
-        sentence = "After temperature scaling, the difference in ECE is within the noise."
+        sentence = f"After {_after(result)}, the difference in ECE is within the noise."
     if result["ranking_reverses"]:
         first, second = "BA" if before["difference"] < 0 else "AB"
         is_firm = "inconclusive" not in (before["verdict"], after["verdict"])

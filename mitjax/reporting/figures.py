@@ -10,9 +10,11 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from mitjax.calibration.bins import joined_for_drawing
 from mitjax.calibration.metrics import AFTER, BEFORE, mistakes_by_rank
+from mitjax.calibration.plots import PANEL_WIDTH, add_legend
 from mitjax.calibration.predictions import Rows
-from mitjax.reporting.findings import Summary
+from mitjax.reporting.lead import Summary, wilson_interval
 
 _BLUE, _ORANGE = "#1f5fa8", "#d55e00"
 _STYLES: dict[str, dict[str, Any]] = {
@@ -23,24 +25,24 @@ _MOST_BARS = 100
 
 
 def positive_reliability(positive: Mapping[str, Any]) -> Figure:
-    figure, axis = _figure("Probability of the positive class", "Share of rows that are positive", height=5)
+    figure, axis = _figure("Probability of the positive class", "Share of rows that are positive", height=4.4)
     axis.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
     for prefix, style in _STYLES.items():
         if curve := positive.get(f"{prefix}reliability"):
-            n, claimed, true = (
-                np.array([each[key] for each in curve]) for key in ("n", "mean_probability", "true_rate")
-            )
-            # Wilson's interval, which does not vanish for a bin of one row.
-            middle = (true * n + 1.92) / (n + 3.84)
-            reach = 1.96 * np.sqrt(n * true * (1 - true) + 0.96) / (n + 3.84)
-            axis.vlines(claimed, middle - reach, middle + reach, color=style["color"], alpha=0.35)
+            n, *means = np.array(
+                [[each[key] for key in ("n", "mean_probability", "true_rate")] for each in curve]
+            ).T
+            n, *sums = np.add.reduceat([n, *(n * means)], joined_for_drawing(n), axis=1)
+            claimed, true = sums / n
+            axis.vlines(claimed, *wilson_interval(true, n), color=style["color"], alpha=0.35)
             axis.plot(claimed, true, "o-", markersize=4, linewidth=1, clip_on=False, **style)
-    axis.set(xlim=(0, 1), ylim=(0, 1), title="Vertical lines are 95% intervals")
-    return _with_legend(figure, axis)
+    axis.set(xlim=(0, 1), ylim=(0, 1))
+    add_legend(figure, axis)
+    return figure
 
 
 def risk_coverage(stages: Mapping[str, Rows], abstention: Mapping[str, Any] | None) -> Figure:
-    figure, axis = _figure("Share of rows accepted, from the most confident", "Error among the accepted rows")
+    figure, axis = _figure("Share accepted, from the most confident", "Error among the accepted rows")
     for prefix, rows in stages.items():
         mistakes = mistakes_by_rank(rows)
         accepted = np.unique(np.linspace(0.01, 1, 400) * len(mistakes) // 1).astype(int).clip(1)
@@ -53,7 +55,8 @@ def risk_coverage(stages: Mapping[str, Rows], abstention: Mapping[str, Any] | No
             point = abstention["accepted"], abstention["error"]
             axis.plot(*point, "o", color=_ORANGE, clip_on=False, label="The threshold")
     axis.set(xlim=(0, 1), ylim=(0, max(axis.get_ylim()[1], 0.01)))
-    return _with_legend(figure, axis)
+    add_legend(figure, axis, columns=2)
+    return figure
 
 
 def set_sizes(counts: Sequence[int]) -> Figure:
@@ -70,9 +73,9 @@ def set_sizes(counts: Sequence[int]) -> Figure:
 
 def confusion(true: np.ndarray, predicted: np.ndarray, counts: np.ndarray, num_classes: int) -> Figure:
     """A dot for each occupied cell: an image would have more cells than pixels, and lose some."""
-    figure = Figure(figsize=(8, 7), layout="constrained")
+    figure = Figure(figsize=(PANEL_WIDTH, 4.8), layout="constrained")
     axis, order = figure.subplots(), np.argsort(counts)
-    area, scale = max(420 / num_classes, 1.5) ** 2, LogNorm(1, max(counts.max(), 10))
+    area, scale = max(230 / num_classes, 1) ** 2, LogNorm(1, max(counts.max(), 10))
     dots = axis.scatter(
         predicted[order],
         true[order],
@@ -85,13 +88,13 @@ def confusion(true: np.ndarray, predicted: np.ndarray, counts: np.ndarray, num_c
     )
     limits = -0.5, num_classes - 0.5
     axis.set(xlim=limits, ylim=limits[::-1], aspect=1)
-    axis.set(xlabel="Predicted class, by its place in the table above", ylabel="True class")
-    figure.colorbar(dots, label="Rows", shrink=0.6, format="{x:,.0f}")
+    axis.set(xlabel="Predicted class, by its place in the table", ylabel="True class")
+    figure.colorbar(dots, label="Rows", location="bottom", shrink=0.6, format="{x:,.0f}")
     return figure
 
 
 def _figure(across: str, up: str, height: float = 4) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(7, height), layout="constrained")
+    figure = Figure(figsize=(PANEL_WIDTH, height), layout="constrained")
     axis = figure.subplots()
     axis.set(xlabel=across, ylabel=up)
     axis.xaxis.set_major_formatter(PercentFormatter(1))
@@ -100,27 +103,22 @@ def _figure(across: str, up: str, height: float = 4) -> tuple[Figure, Axes]:
     return figure, axis
 
 
-def _with_legend(figure: Figure, axis: Axes) -> Figure:
-    figure.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    return figure
-
-
 def by_corruption(
-    clean: Summary, by_kind: Mapping[str, Sequence[Summary]], means: Sequence[Summary], stage: str
+    clean: Summary, by_kind: Mapping[str, Sequence[Summary]], means: Sequence[Summary], key: str, title: str
 ) -> Figure:
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
-    titles = {"accuracy": "Accuracy", "ece": "Calibrated ECE" if stage == AFTER else "ECE"}
-    for axis, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-        for index, (kind, summaries) in enumerate(by_kind.items()):
-            style = {"color": matplotlib.colormaps["tab10"](index % 10), "marker": "os^"[index % 3]}
-            values = [each[stage + key] for each in (clean, *summaries)]
-            axis.plot(values, linewidth=1, markersize=3.5, alpha=0.8, label=kind, **style)
-        axis.plot([each[stage + key] for each in (clean, *means)], color="black", linewidth=3, label="mean")
-        axis.set(title=title, xlabel="Severity", ylim=0)
-        axis.set_xticks(range(len(means) + 1), ["none", *(str(each["severity"]) for each in means)])
-        axis.yaxis.set_major_formatter(PercentFormatter(1))
-        axis.spines[["top", "right"]].set_visible(False)
-    floors = [each["noise_floor"] for each in (clean, *means)]
-    axis.fill_between(range(len(floors)), floors, color="0.9", zorder=0, label="noise floor")
-    figure.legend(*axis.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure, axis = _figure("Severity", title, height=5)
+    for index, (kind, summaries) in enumerate(by_kind.items()):
+        style: dict[str, Any] = {
+            "color": matplotlib.colormaps["tab10"](index % 10),
+            "marker": "os^"[index % 3],
+        }
+        values = [each[key] for each in (clean, *summaries)]
+        axis.plot(values, linewidth=1, markersize=3.5, alpha=0.8, label=kind, **style)
+    axis.plot([each[key] for each in (clean, *means)], color="black", linewidth=3, label="mean")
+    axis.set_xticks(range(len(means) + 1), ["none", *(str(each["severity"]) for each in means)])
+    if key.endswith("ece"):
+        floors = [each["noise_floor"] for each in (clean, *means)]
+        axis.fill_between(range(len(floors)), floors, color="0.9", zorder=0, label="noise floor")
+    axis.set_ylim(0)
+    add_legend(figure, axis, columns=2)
     return figure

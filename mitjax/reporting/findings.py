@@ -1,34 +1,34 @@
-"""One model's figures as tables and plain sentences: all that the terminal shows, and parts of reports."""
+"""One model's figures as tables: all that the terminal shows, and parts of reports."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mitjax.calibration.metrics import AFTER, BEFORE, METRICS, Unit
+from mitjax.calibration.subgroups import FALSE_ALARMS
+from mitjax.calibration.temperature import grid_warnings
+from mitjax.reporting import lead
 from mitjax.reporting.blocks import Block, Items, Paragraph, Table, paragraphs
+from mitjax.reporting.lead import Summary, last_stage
 from mitjax.text import number, percent
 
-Summary = Mapping[str, Any]
+_MOST_CLASSES, _MOST_GROUPS, _LONGEST_NAME = 12, 30, 30
+_DIFFERENCES = {
+    "accuracy": "its accuracy is {value}, against {others}",
+    "calibration": "it is right in {value} of {n:,} rows, against {others} at the same confidence",
+    "positive_rate": "{value} of {n:,} rows are positive, against {others} at the same probability",
+    "coverage": "its sets hold the true class in {value}, against {others}",
+    "error": "{value} of its accepted rows are wrong, against {others}",
+}
 
-# A class is singled out if its ECE is this many times what chance gives.
-_CLEARLY_OFF = 3
-_MOST_CLASSES, _LONGEST_NAME = 12, 30
-_BROKEN = (
-    " They miss the promise by more than chance, so the test rows are probably unlike the validation rows."
-)
 
-
-def compose(summary: Summary, shows_ranking: bool = False) -> Iterator[Block]:
-    """The closing tables. Warnings are not in them: they belong on standard error."""
-    yield Paragraph(sizes(summary))
-    if shows_ranking and summary["ranking"]:
-        yield ranking_table(summary)
-    yield from paragraphs(about_the_calibrator(summary))
-    yield metric_table(summary)
-    yield from _temperatures(summary)
-    if summary.get("classes"):
-        yield from _worst_classes(summary)
-    yield from conclusions(summary)
+def compose(
+    summary: Summary, name: str, is_saved: bool = False, shows_ranking: bool = False
+) -> Iterator[Block]:
+    """Warnings are not in it: they belong on standard error."""
+    yield from first_lines(summary, name, is_saved)
+    if assumed := summary.get("assumed"):
+        yield Items(assumed, are_sentences=False)
+    yield from _tables(summary, shows_ranking)
 
 
 def of_run(results: Mapping[str, Any]) -> Iterator[Block]:
@@ -37,30 +37,55 @@ def of_run(results: Mapping[str, Any]) -> Iterator[Block]:
         f"{results['method']}, {results['backbone']} on {results['dataset']}, seed {results['seed']}: "
         f"{epochs} over {results['n_train']:,} images"
     )
-    yield Items([title], are_sentences=False)
     # Early runs stored no calibrated accuracy, since a temperature cannot change it.
-    yield from compose({"calibrated_accuracy": results["accuracy"], **results})
+    summary = {"calibrated_accuracy": results["accuracy"], **results}
+    yield Items([title, f"Judged on {_sizes(summary)}."], are_sentences=False)
+    step = "`mitjax predict` classifies new images, and `mitjax calibrate --max-error` sets a threshold."
+    yield Items(lead.sentences(summary, step))
+    yield from _tables(summary)
 
 
-def conclusions(summary: Summary) -> list[Paragraph]:
-    return paragraphs(
-        verdict(summary), about_sets(summary), about_abstention(summary), *summary.get("advice", ())
-    )
+def first_lines(summary: Summary, name: str, is_saved: bool) -> list[Paragraph]:
+    step = "`mitjax apply` uses the saved calibrator." if is_saved else "keep the calibrator with --save."
+    *findings, next_step = lead.sentences(summary, step)
+    return paragraphs(f"Judged {name} on {_sizes(summary)}.", *findings, *_about_groups(summary), next_step)
 
 
-def show(value: float | None, unit: Unit, sign: str = "") -> str:
-    return (percent if unit is Unit.RATE else number)(value, sign)
+def warnings(summary: Summary) -> list[str]:
+    """Without the one on the paper's temperature, which only the JSON has."""
+    unshown = grid_warnings(summary.get("paper_temperature"), summary["temperature"])
+    return [text for text in summary["warnings"] if text not in unshown]
 
 
-def last_stage(summary: Summary) -> str:
-    return BEFORE if summary["calibrated_ece"] is None else AFTER
+def show(value: float | None, unit: Unit) -> str:
+    return (percent if unit is Unit.RATE else number)(value)
 
 
-def sizes(summary: Summary) -> str:
-    return (
-        f"{summary['n_test']:,} test rows, {summary['n_val'] or 0:,} validation rows, {summary['num_bins']} "
-        "bins"
-    )
+def signed(value: float, unit: Unit, digits: int, is_decisive: bool) -> str:
+    """Rates in percent. What a verdict rests on gets more digits, where it would be shown as 0."""
+    value *= 100 if unit is Unit.RATE else 1
+    while is_decisive and value and not round(value, digits):
+        digits += 1
+    return f"{value:+z.{digits}f}" if abs(value) < 1e6 else f"{value:+.3e}"
+
+
+def _sizes(summary: Summary) -> str:
+    fitting = f", with {summary['n_val']:,} validation rows" if summary["n_val"] else ""
+    return f"{summary['n_test']:,} test rows{fitting}"
+
+
+def _tables(summary: Summary, shows_ranking: bool = False) -> Iterator[Block]:
+    yield metric_table(summary)
+    yield Paragraph(about_the_figures(summary))
+    if shows_ranking and summary["ranking"]:
+        yield ranking_table(summary)
+    if summary.get("classes"):
+        yield from _worst_classes(summary)
+    if groups := summary.get("groups"):
+        head, *body = group_table(summary).rows
+        yield Table([head, *([name[:_LONGEST_NAME], *cells] for name, *cells in body[:_MOST_GROUPS])])
+        if len(groups) > _MOST_GROUPS:
+            yield Paragraph(f"These are {_MOST_GROUPS} of {len(groups)} groups. --out and --json give all.")
 
 
 def metric_table(summary: Summary) -> Table:
@@ -72,7 +97,8 @@ def metric_table(summary: Summary) -> Table:
         *(
             [metric.title, *(show(summary[prefix + name], metric.unit) for prefix in (BEFORE, AFTER))]
             for name, metric in METRICS.items()
-            if name in summary  # A stored run may be older than a metric.
+            # A stored run may be older than a metric.
+            if metric.is_shown and any(summary.get(prefix + name) is not None for prefix in (BEFORE, AFTER))
         ),
         ["Noise floor of ECE", percent(summary["unscaled_noise_floor"]), percent(summary["noise_floor"])],
         ["  its 95% range", span(summary["unscaled_noise_range"]), span(summary["noise_range"])],
@@ -116,8 +142,12 @@ def class_table(summary: Summary) -> Table:
         [each["name"], f"{each['n_test']:,}", *(percent(each[key]) for key in columns.values())]
         for each in summary["classes"]
     ]
-    if coverages := (summary.get("sets") or {}).get("class_coverage"):
-        rows = [[*row, cell] for row, cell in zip(rows, ["coverage", *map(percent, coverages)], strict=True)]
+    for rule, key, title in (
+        ("sets", "class_coverage", "coverage"),
+        ("abstention", "class_error", "error if accepted"),
+    ):
+        if shares := (summary.get(rule) or {}).get(key):
+            rows = [[*row, cell] for row, cell in zip(rows, [title, *map(percent, shares)], strict=True)]
     return Table(rows)
 
 
@@ -134,118 +164,59 @@ def _worst_classes(summary: Summary) -> Iterator[Block]:
         )
 
 
-def _temperatures(summary: Summary) -> Iterator[Block]:
-    if summary["optimal_ece"] is None:
-        return
-    rows = [["", "T", "test ECE"]]
-    if summary["temperature"] is not None:
-        is_used = summary.get("calibrator", "temperature") == "temperature" and summary.get("n_fit") in (
-            None,
-            summary["n_val"],
-        )
-        rows += [
-            [
-                "Temperature by NLL" + " (used above)" * is_used,
-                number(summary["temperature"]),
-                percent(summary["calibrated_ece"]) if is_used else "",
-            ],
-            [
-                "Temperature by ECE (the paper's)",
-                f"{summary['paper_temperature']:.2f}",
-                percent(summary["paper_calibrated_ece"]),
-            ],
-        ]
-    rows.append(["Optimal ECE (an oracle, not a result)", "", percent(summary["optimal_ece"])])
-    yield Table(rows if len(rows) > 2 else [rows[1][::2]])
-
-
-def verdict(summary: Summary) -> str:
-    if summary["verdict"] is None:
-        return "There is no verdict, since the model is untrained."
-    ece, chance = summary["ece"], summary["unscaled_noise_range"][1]
-    evidence = f"its ECE is {percent(ece)}, and chance alone gives up to {percent(chance)}"
-    if summary["verdict"] == "indistinguishable":
-        sentence = f"The model is indistinguishable from calibrated at this sample size: {evidence}."
-    else:
-        errs_both_ways = abs(summary["mean_confidence"] - summary["accuracy"]) < ece / 2
-        nuance = " on balance, though it errs both ways" if errs_both_ways else ""
-        sentence = f"The model is {summary['verdict']}{nuance}: {evidence}."
-    if last_stage(summary) == AFTER:
-        side = "above" if summary["calibrated_ece"] > summary["noise_range"][1] + 1e-9 else "within"
-        sentence += f" After scaling, ECE is {percent(summary['calibrated_ece'])}, {side} what chance gives."
-    return sentence + _about_classes(summary)
-
-
-def _about_classes(summary: Summary) -> str:
-    """Of two classes, the positive one. Of more, the one furthest off, if chance cannot explain it."""
-    if not summary.get("classes"):
-        return ""
+def group_table(summary: Summary) -> Table:
+    """After calibration, if there was one. Those that differ come first, and then the largest."""
     stage = last_stage(summary)
-    ece, floor = stage + "ece", stage + "noise_floor"
-    chosen = summary["positive_class"] or max(
-        summary["classes"], key=lambda each: each[ece] - _CLEARLY_OFF * each[floor]
-    )
-    # One row more allows for a class with so few rows that its floor is nearly 0.
-    is_off = chosen[ece] > _CLEARLY_OFF * (chosen[floor] + 1 / summary["n_test"])
-    if not (is_off or summary["positive_class"]):
-        return ""
-    subject = "The positive class" if summary["positive_class"] else "The class furthest off"
-    sentence = (
-        f" {subject}, {chosen['name']!r}, is true in {percent(chosen['true_rate'])} of the rows, and its "
-        f"{'scaled ' * (stage == AFTER)}probability averages {percent(chosen[stage + 'mean_probability'])}."
-    )
-    return sentence + is_off * (
-        f" That probability is not calibrated: its ECE is {percent(chosen[ece])}, where chance gives about "
-        f"{percent(chosen[floor])}."
-    )
+
+    def cells(name: str, group: Summary) -> dict[str, str]:
+        found = {"Group": name or "(empty)", "rows": f"{group['n_test']:,}"}
+        shares = {"accuracy": group[stage + "accuracy"], "confidence": group[stage + "mean_confidence"]}
+        shares |= {"ECE": group[stage + "ece"], "floor": group["noise_floor"]}
+        if "coverage" in (sets := group["sets"] or {}):
+            shares["coverage"] = sets["coverage"]
+        if "accepted" in (rule := group["abstention"] or {}):
+            shares |= {"accepted": rule["accepted"], "error": rule["error"]}
+        found |= {title: percent(share) for title, share in shares.items()}
+        return found | {"differs": "yes" if group["differs"] else "-"}
+
+    order = sorted(summary["groups"].items(), key=lambda each: (not each[1]["differs"], -each[1]["n_test"]))
+    rows = [cells(*each) for each in order]
+    return Table([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
-def about_the_calibrator(summary: Summary) -> str:
-    if not (method := summary.get("calibrator")):
-        return ""
-    if last_stage(summary) == BEFORE:
-        return (
-            f"The calibrator {method!r} was fitted on {summary['n_fit']:,} of these rows. There are no "
-            "others to test it on, so the figures are unscaled."
+def _about_groups(summary: Summary) -> list[str]:
+    if not (groups := summary.get("groups")):
+        return []
+    differing = {name: group["differs"] for name, group in groups.items() if group["differs"]}
+    if len(groups) == 1:
+        return ["All rows are in one group, so there is nothing to compare."]
+    if not differing:
+        return [
+            f"None of the {len(groups)} groups differs from the others by more than chance. A small group "
+            "could differ unnoticed."
+        ]
+    lines = []
+    for name, differs in sorted(differing.items(), key=lambda each: -groups[each[0]]["n_test"])[:5]:
+        parts = (
+            _DIFFERENCES[key].format(
+                n=each["n"], value=percent(each["value"]), others=percent(each["others"])
+            )
+            for key, each in differs.items()
         )
-    rest = " The others set the thresholds." * (summary["n_fit"] < summary["n_val"])
-    return (
-        f"The scaled figures are those of the calibrator {method!r}, fitted on {summary['n_fit']:,} "
-        f"validation rows.{rest}"
-    )
+        lines.append(f"The group {name or '(empty)'!r} differs from the others: {'; '.join(parts)}.")
+    more = f" So do {len(differing) - len(lines)} more." * (len(differing) > len(lines))
+    caveat = f" The chance of a false alarm in any of the {len(groups)} groups is at most {FALSE_ALARMS:.0%}."
+    return [*lines[:-1], lines[-1] + more + caveat]
 
 
-def about_sets(summary: Summary) -> str:
-    if not (sets := summary.get("sets")):
-        return ""
-    scope = "each class's rows" if sets["per_class"] else "the rows"
-    sentence = f"Prediction sets are made to hold the true class in {100 * sets['target']:g}% of {scope}."
-    if "coverage" not in sets:
-        return sentence
-    empty, single = (percent(count / summary["n_test"]) for count in sets["size_counts"][:2])
-    return (
-        f"{sentence} On the test rows they do in {percent(sets['coverage'])}, with {sets['mean_size']:.2f} "
-        f"classes on average. {single} of the sets hold one class, and {empty} are empty."
-    ) + _BROKEN * (not sets["holds"])
-
-
-def about_abstention(summary: Summary) -> str:
-    if not (rule := summary.get("abstention")):
-        return ""
-    bound = f"at most {100 * rule['max_error']:g}%"
-    if rule["threshold"] is None:
-        return f"No threshold guarantees an error of {bound}, so every row is deferred."
-    sentence = (
-        f"Accept a row if its scaled confidence is at least {_threshold(rule['threshold'])}, and defer the "
-        f"rest. With {rule['confidence']:.0%} confidence, {bound} of the accepted rows are then wrong."
-    )
-    if "accepted" in rule:
-        errors = "" if rule["error"] is None else f", and {percent(rule['error'])} of those are wrong"
-        sentence += f" It accepts {percent(rule['accepted'])} of the test rows{errors}."
-        sentence += _BROKEN * (not rule["holds"])
-    return sentence
-
-
-def _threshold(value: float) -> str:
-    """With enough digits to tell it from 1."""
-    return f"{value:.{max(4, 2 - math.floor(math.log10(max(1 - value, 1e-14))))}f}"
+def about_the_figures(summary: Summary) -> str:
+    text = f"ECE is the average gap between confidence and accuracy, in {summary['num_bins']} bins."
+    method, n_fit = summary.get("calibrator", "temperature"), summary.get("n_fit", summary["n_val"])
+    if last_stage(summary) == BEFORE:
+        return text + bool(n_fit) * (
+            f" The calibrator {method!r} was fitted on {n_fit or 0:,} of these rows. There are no others to "
+            "test it on, so the figures are unscaled."
+        )
+    is_plain = (method, n_fit) == ("temperature", summary["n_val"])
+    how = f"the temperature {number(summary['temperature'])}" if is_plain else f"the calibrator {method!r}"
+    return f"{text} Scaled is after {how}, fitted on {n_fit:,} validation rows."

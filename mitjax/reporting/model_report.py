@@ -1,20 +1,18 @@
 """One model's report for a colleague: what `mitjax calibrate --out` writes."""
 
-import io
 from collections.abc import Iterator
+from pathlib import PurePath
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
 from mitjax.calibration import plots
-from mitjax.calibration.classes import names_of
+from mitjax.calibration.metrics import BEFORE
 from mitjax.calibration.predictions import Rows
-from mitjax.errors import UserError
 from mitjax.evaluation.calibrated_model import CalibratedModel
-from mitjax.reporting import figures, findings
-from mitjax.reporting.blocks import Block, Gallery, Heading, Illustration, Items, Paragraph, Table
-from mitjax.text import percent
+from mitjax.evaluation.mistakes import most_confident_mistakes
+from mitjax.reporting import figures, findings, galleries, lead
+from mitjax.reporting.blocks import Block, Heading, Illustration, Items, Paragraph, Table
 
 _MOST_CLASSES_IN_A_GRID = 20
 _LISTED = 24
@@ -22,33 +20,66 @@ _LISTED = 24
 _GLOSSARY = [
     "Confidence is the probability that the model gives its first choice. A model is calibrated if, of the "
     "rows in which it says 80%, it gets 80% right.",
-    "ECE is the average gap between confidence and accuracy. Class-wise ECE checks every class's "
-    "probability, and not only the first choice's. The noise floor is what a perfectly calibrated model "
-    "would show on so few rows.",
-    "NLL and Brier score the probabilities as a whole. AURC and AUGRC say how well confidence tells right "
-    "from wrong. For all four, lower is better.",
+    "The noise floor is the ECE that a perfectly calibrated model would show on so few rows. Class-wise ECE "
+    "checks every class's probability, and not only the first choice's.",
+    "Balanced accuracy counts every class alike, however rare. NLL and Brier score the probabilities as a "
+    "whole, and lower is better.",
 ]
+_OF_TWO_CLASSES = "ROC AUC and average precision say how well the scores rank positive rows above the others."
 
 
-def compose(result: CalibratedModel) -> Iterator[Block]:
-    summary = result.summary
-    rows = result.stages[findings.last_stage(summary)]
-    yield Heading(1, f"Calibration of {result.model.name}")
-    yield from findings.conclusions(summary)
-    if summary["warnings"]:
-        yield from (Heading(2, "Warnings"), Items(summary["warnings"]))
-    yield Heading(2, "The figures")
-    yield Paragraph(f"{findings.sizes(summary)}. {findings.about_the_calibrator(summary)}")
-    yield from (findings.metric_table(summary), Items(_GLOSSARY))
+def compose(result: CalibratedModel, is_saved: bool) -> Iterator[Block]:
+    summary, model = result.summary, result.model
+    yield Heading(1, _title(result))
+    yield from findings.first_lines(summary, result.name, is_saved)
+    if warnings := findings.warnings(summary):
+        yield from (Heading(2, "Warnings"), Items(warnings))
+    yield from (Heading(2, "The figures"), findings.metric_table(summary))
+    yield Items(
+        [
+            findings.about_the_figures(summary),
+            *_GLOSSARY,
+            *[_OF_TWO_CLASSES] * bool(summary["positive_class"]),
+        ]
+    )
     yield from _reliability(result)
-    yield from _ranking(summary)
-    yield from _risk(result)
-    yield from _sets(summary)
+    if summary.get("groups"):
+        yield from (Heading(2, "By group"), Paragraph(_which_figures(summary)), findings.group_table(summary))
     if summary["classes"]:
         yield from _classes(summary)
-        yield from _confusion(result, rows)
-    yield from _mistakes(result, rows)
+        yield from _confusion(result, result.stages[lead.last_stage(summary)])
+    yield from _risk(result)
+    yield from _sets(summary)
+    yield from _ranking(summary)
+    yield Heading(2, "The most confident mistakes")
+    run = result.run
+    yield from galleries.of_mistakes(
+        most_confident_mistakes(
+            result.assessment,
+            model.test.labels,
+            model.class_names,
+            model.ids,
+            lambda rows: run.pictures("test", rows) if run else [],
+        )
+    )
+    if run:
+        yield from galleries.of_suspects(run, result.suspects)
     yield from (Heading(2, "How the input was read"), Items(summary["assumed"]))
+
+
+def _title(result: CalibratedModel) -> str:
+    summary = result.summary
+    name = PurePath(result.name).stem
+    if result.run:
+        name = " on ".join(str(result.run.results.get(key, name)) for key in ("backbone", "dataset"))
+    before, after = (lead.trust(summary, stage) for stage in (BEFORE, lead.last_stage(summary)))
+    state = "miscalibrated" if before is lead.Trust.BOTH else before.value
+    mended = " until it is scaled" * (before.is_off and after is lead.Trust.CALIBRATED)
+    return f"{name}: {summary['accuracy']:.1%} accurate; {state}{mended}"
+
+
+def _which_figures(summary: lead.Summary) -> str:
+    return f"These figures are {'scaled' if lead.last_stage(summary) else 'unscaled'}."
 
 
 def _reliability(result: CalibratedModel) -> Iterator[Block]:
@@ -58,19 +89,19 @@ def _reliability(result: CalibratedModel) -> Iterator[Block]:
         "over it underconfident. Chance alone keeps a calibrated model inside the grey band 19 times in 20."
     )
     policy = result.calibrator.policy if result.calibrator else None
-    yield _picture("Accuracy against confidence", plots.reliability_figure(result.stages, policy))
+    for stage, rows in result.stages.items():
+        yield _picture("Accuracy against confidence", plots.reliability_figure({stage: rows}, policy))
     if positive := result.summary["positive_class"]:
-        yield Paragraph(f"The same for the probability of the positive class, {positive['name']!r}:")
+        yield Paragraph(
+            f"The same for the probability of the positive class, {positive['name']!r}, with 95% intervals:"
+        )
         yield _picture("The positive class's reliability", figures.positive_reliability(positive))
 
 
-def _ranking(summary: findings.Summary) -> Iterator[Block]:
-    yield Heading(2, "Calibrators")
+def _ranking(summary: lead.Summary) -> Iterator[Block]:
     if not summary["ranking"]:
-        yield Paragraph(
-            "Calibrators can be ranked only with validation rows, and with enough mistakes in those."
-        )
         return
+    yield Heading(2, "Calibrators")
     yield Paragraph(
         "Each was fitted on part of the validation rows and scored on the rest; lower is better. A gap of "
         "less than its standard error is a tie, and then the simpler calibrator is the safer choice."
@@ -82,30 +113,28 @@ def _risk(result: CalibratedModel) -> Iterator[Block]:
     yield Heading(2, "Risk and coverage")
     yield Paragraph(
         "If only the most confident rows are accepted, and a person checks the rest, fewer mistakes get "
-        "through. " + findings.about_abstention(result.summary)
+        "through."
     )
     figure = figures.risk_coverage(result.stages, result.summary["abstention"])
     yield _picture("Error against the share of rows accepted", figure)
 
 
-def _sets(summary: findings.Summary) -> Iterator[Block]:
-    yield Heading(2, "Set sizes")
+def _sets(summary: lead.Summary) -> Iterator[Block]:
     if not (counts := (summary["sets"] or {}).get("size_counts")):
-        yield Paragraph("Prediction sets need --coverage, and both validation and test rows.")
         return
+    yield Heading(2, "Set sizes")
     yield Paragraph(
-        f"{findings.about_sets(summary)} The promise is an average, for rows like the validation rows."
+        "An easy row gets one class, and a hard row several. A set is empty if none is likely enough."
     )
     yield _picture("The share of rows with each size of set", figures.set_sizes(counts))
 
 
-def _classes(summary: findings.Summary) -> Iterator[Block]:
+def _classes(summary: lead.Summary) -> Iterator[Block]:
     yield Heading(2, "By class")
     yield Paragraph(
         "Recall is the share of a class's rows that the model finds, and precision the share of its "
         "answers with that class that are right. A calibrated class has a mean probability near its true "
-        "rate, and an ECE near its floor. These figures are "
-        f"{'scaled' if findings.last_stage(summary) else 'unscaled'}."
+        f"rate, and an ECE near its floor. {_which_figures(summary)}"
     )
     yield findings.class_table(summary)
 
@@ -131,41 +160,5 @@ def _confusion(result: CalibratedModel, rows: Rows) -> Iterator[Block]:
         yield from (Paragraph("The most frequent confusions:"), Table([["True", "predicted", "rows"], *body]))
 
 
-def _mistakes(result: CalibratedModel, rows: Rows) -> Iterator[Block]:
-    model, wrong = result.model, np.flatnonzero(~rows.correct)
-    worst = wrong[np.argsort(-rows.confidence[wrong], kind="stable")[:_LISTED]]
-    yield Heading(2, "The most confident mistakes")
-    if not len(worst):
-        yield Paragraph("The model makes no mistake on the test rows.")
-        return
-    yield Paragraph(f"{len(worst)} of {len(wrong):,} mistakes. Check their labels: some may be wrong.")
-    columns = (
-        {"Row, from 0": list(map(str, worst))} if model.ids is None else {"Id": model.ids[worst].tolist()}
-    )
-    names = names_of(model.class_names, len(result.summary["classes"] or ()))
-    for title, classes in (("true", model.test.labels), ("predicted", rows.predicted)):
-        if classes is not None and names:
-            columns[title] = [names[index] for index in classes[worst]]
-    columns["confidence"] = list(map(percent, rows.confidence[worst]))
-    body = list(map(list, zip(*columns.values(), strict=True)))
-    try:
-        pixels = result.test_pictures(worst)
-    except UserError as error:
-        pixels = []
-        yield Paragraph(f"The pictures cannot be shown. {error}")
-    if not pixels:
-        yield Table([list(columns), *body])
-        return
-    captions = [
-        f"{name}: {true} taken for {predicted}, {share} sure" for name, true, predicted, share in body
-    ]
-    yield Gallery(list(map(_photo, captions, pixels)))
-
-
 def _picture(description: str, figure: Figure) -> Illustration:
     return Illustration(description, lambda: plots.render(figure, "png"))
-
-
-def _photo(caption: str, pixels: np.ndarray) -> Illustration:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "png")
-    return Illustration(caption, file.getvalue)

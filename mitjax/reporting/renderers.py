@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from mitjax.reporting.blocks import Block, Gallery, Heading, Illustration, Items, Paragraph, PlainRows, Table
 from mitjax.text import one_line, printable, write_csv
@@ -26,10 +26,13 @@ _LATEX = {
     "÷": r"$\div$",
 }
 _ROWS_PER_PAGE = 30
+# On a phone, a table of more characters across shows each row as a block of labelled cells.
+_PHONE_CHARACTERS = 42
 _LATEX_START = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \usepackage[landscape, margin=15mm]{geometry}
-\usepackage{booktabs}
+\usepackage{booktabs, graphicx}
+\newcommand{\fitted}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{\small#1}}
 \IfFileExists{lmodern.sty}{\usepackage{lmodern}}{}
 \setlength{\parindent}{0pt}
 \sloppy
@@ -45,17 +48,28 @@ body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 h2 { border-bottom: 2px solid #1f5fa8; margin-top: 2.5rem }
 h3 { font-size: 1rem; margin: 1.6rem 0 .3rem }
 h1, h2, h3, p, li, figcaption { overflow-wrap: anywhere }
-p { max-width: 52rem }
+h1 { font-size: 1.6rem; line-height: 1.25 }
+p, ul { max-width: 52rem }
 div { overflow: auto; max-height: 52rem; width: fit-content; max-width: 100%; margin-bottom: 1.2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #dde1e6 }
 th { background: #f1f3f6; position: sticky; top: 0 }
 tr > :first-child { text-align: left; white-space: pre }
-img { max-width: 100% }
+img { width: 24rem; max-width: 100%; margin: 0 .6rem 1rem 0; vertical-align: top }
 section { display: grid; grid-template-columns: repeat(auto-fill, 160px); gap: 1rem }
 figure { margin: 0; font-size: .8rem }
-figure img { width: 160px; image-rendering: pixelated }
+figure img { width: 160px; margin: 0; image-rendering: pixelated }
 @media print { div { max-height: none } }
+@media screen and (max-width: 44rem) {
+  div { max-height: none }
+  th, td { padding: .2rem .4rem }
+  .wide, .wide table, .wide tbody { display: block; width: auto }
+  .wide tr { display: flex; flex-wrap: wrap; padding: .4rem 0; border-bottom: 1px solid #dde1e6 }
+  .wide tr:first-child, .wide td:empty { display: none }
+  .wide td { border: 0; padding: 0 1rem .2rem 0; text-align: left; overflow-wrap: anywhere }
+  .wide td:first-child { width: 100%; font-weight: 600; white-space: normal }
+  .wide td::before { content: attr(data-head); display: block; font-size: .75rem; color: #5a6472 }
+}
 </style>"""
 
 
@@ -117,38 +131,57 @@ def markdown(blocks: Iterable[Block]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def latex(blocks: Iterable[Block]) -> str:
-    def escape(text: str) -> str:
-        # pdfLaTeX stops at a letter that its fonts lack, so all beyond Latin-1's is written as its code.
-        return "".join(
-            _LATEX.get(char, char if char.isascii() or "À" <= char <= "ÿ" else f"(U+{ord(char):04X})")
-            for char in one_line(text)
-        )
+def _latex_text(text: str) -> str:
+    # pdfLaTeX stops at a letter that its fonts lack, so all beyond Latin-1's is written as its code.
+    return "".join(
+        _LATEX.get(char, char if char.isascii() or "À" <= char <= "ÿ" else f"(U+{ord(char):04X})")
+        for char in one_line(text)
+    )
 
-    def table(rows: Sequence[Sequence[str]]) -> list[str]:
-        head, *body = (" & ".join(map(escape, row)) + r" \\" for row in rows)
-        lines = []
-        for first in range(0, len(body), _ROWS_PER_PAGE):
+
+def _tabulars(table: Table, most_rows: int) -> Iterator[str]:
+    def cell(text: str, place: tuple[int, int]) -> str:
+        return rf"\textbf{{{_latex_text(text)}}}" if place in table.best else _latex_text(text)
+
+    head, *body = (
+        " & ".join(cell(text, (i, j)) for j, text in enumerate(row)) + r" \\"
+        for i, row in enumerate(table.rows)
+    )
+    start = [rf"\begin{{tabular}}{{l{'r' * (len(table.rows[0]) - 1)}}}", r"\toprule", head, r"\midrule"]
+    for first in range(0, len(body), most_rows):
+        yield "\n".join([*start, *body[first : first + most_rows], r"\bottomrule", r"\end{tabular}"])
+
+
+def latex_table(blocks: Iterable[Block]) -> str:
+    """Only the tables that have a caption, to paste into a paper."""
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for block in blocks:
+        if isinstance(block, Table) and block.caption:
+            lines += [r"\begin{table}", r"\centering", rf"\caption{{{_latex_text(block.caption)}}}"]
             lines += [
-                rf"{{\small\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
-                r"\toprule",
-                head,
-                r"\midrule",
+                r"\smallskip\footnotesize\setlength{\tabcolsep}{3pt}",
+                *_tabulars(block, len(block.rows)),
             ]
-            lines += [*body[first : first + _ROWS_PER_PAGE], r"\bottomrule", r"\end{tabular}}\par\medskip"]
-        return lines
+            lines.append(r"\end{table}")
+    return "\n".join([*lines, ""])
 
+
+def latex(blocks: Iterable[Block]) -> str:
     lines = [_LATEX_START]
     for block in blocks:
         match block:
             case Heading(level, text):
-                lines.append(rf"\{'sub' * (level - 1)}section*{{{escape(text)}}}")
+                lines.append(rf"\{'sub' * (level - 1)}section*{{{_latex_text(text)}}}")
             case Paragraph(text):
-                lines.append(f"{escape(text)}\n")
+                lines.append(f"{_latex_text(text)}\n")
             case Items(texts):
-                lines += [r"\begin{itemize}", *(rf"\item {escape(text)}" for text in texts), r"\end{itemize}"]
-            case Table(rows):
-                lines += table(rows)
+                lines += [
+                    r"\begin{itemize}",
+                    *(rf"\item {_latex_text(text)}" for text in texts),
+                    r"\end{itemize}",
+                ]
+            case Table():
+                lines += [rf"\fitted{{{part}}}\par\medskip" for part in _tabulars(block, _ROWS_PER_PAGE)]
     return "\n".join([*lines, r"\end{document}", ""])
 
 
@@ -158,10 +191,26 @@ def html(blocks: Iterable[Block]) -> str:
     def element(tag: str, text: str, attributes: str = "") -> str:
         return f"<{tag}{attributes}>{entities.escape(one_line(text))}</{tag}>"
 
-    def row(tag: str, cells: Sequence[str], shades: Sequence[float] = ()) -> str:
-        tints = ["", *(f' style="background: rgb(31 95 168 / {shade / 2:.0%})"' for shade in shades)]
-        parts = itertools.zip_longest(cells, tints, fillvalue="")
-        return f"<tr>{''.join(element(tag, cell, tint) for cell, tint in parts)}</tr>"
+    def table(block: Table) -> Iterator[str]:
+        head, *body = block.rows
+        # A heading can wrap at its spaces.
+        longest_words = [max(text.split(" "), key=len) for text in head]
+        width = sum(max(map(len, column)) + 1 for column in zip(longest_words, *body, strict=True))
+        is_wide = width > _PHONE_CHARACTERS and not block.shades
+
+        def cell(i: int, j: int) -> str:
+            attributes = f' data-head="{entities.escape(one_line(head[j]))}"' * (is_wide and j > 0)
+            if block.shades and j:
+                attributes += f' style="background: rgb(31 95 168 / {block.shades[i - 1][j - 1] / 2:.0%})"'
+            elif (i, j) in block.best:
+                attributes += ' style="font-weight: 600"'
+            return element("td", block.rows[i][j], attributes)
+
+        yield '<div class="wide"><table>' if is_wide else "<div><table>"
+        yield f"<tr>{''.join(element('th', text) for text in head)}</tr>"
+        for i in range(1, len(block.rows)):
+            yield f"<tr>{''.join(cell(i, j) for j in range(len(head)))}</tr>"
+        yield "</table></div>"
 
     def image(picture: Illustration) -> str:
         source = f"data:image/png;base64,{base64.b64encode(picture.png()).decode()}"
@@ -176,10 +225,8 @@ def html(blocks: Iterable[Block]) -> str:
                 lines.append(element("p", text))
             case Items(texts):
                 lines += ["<ul>", *(element("li", text) for text in texts), "</ul>"]
-            case Table([head, *body], shades):
-                lines += ["<div><table>", row("th", head)]
-                lines += [row("td", *each) for each in zip(body, shades or [[]] * len(body), strict=True)]
-                lines.append("</table></div>")
+            case Table():
+                lines += table(block)
             case Illustration():
                 lines.append(image(block))
             case Gallery(pictures):

@@ -38,7 +38,11 @@ def summarize(test_logits, test_labels, val_logits=(), val_labels=(), num_bins=1
 
 
 def printed_summary(summary):
-    return renderers.terminal(findings.compose(summary))
+    return renderers.terminal(findings.compose(summary, "the model"))
+
+
+def words_of(summary):
+    return " ".join(printed_summary(summary).split())
 
 
 def plain_ece(logits, labels, num_bins=15):

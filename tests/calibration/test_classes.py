@@ -1,12 +1,20 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import precision_score, recall_score, roc_auc_score
+from sklearn.metrics import (
+    average_precision_score,
+    balanced_accuracy_score,
+    precision_score,
+    recall_score,
+    roc_auc_score,
+)
 
 from mitjax.calibration import metrics
+from mitjax.calibration.assessment import stages_of
 from mitjax.calibration.predictions import Rows, from_logits
 from tests.calibration.helpers import printed_summary, rare_positives, simulate, splits, summarize
 
@@ -54,6 +62,30 @@ def test_augrc_follows_from_accuracy_and_auroc_in_any_order_of_ties(seed):
     expected = (1 - roc_auc_score(correct, confidence)) * accuracy * (1 - accuracy) + (1 - accuracy) ** 2 / 2
     assert metrics.augrc(rows) == approx(expected)
     assert metrics.aurc(rows) == approx(metrics.aurc(Rows(correct[::-1], confidence[::-1], 15)))
+
+
+@given(st.integers(0, 10_000), st.sampled_from([0.01, 1, 100]), st.integers(0, 1))
+def test_ranking_metrics_are_scikit_learns_with_ties_and_saturated_scores(seed, scale, positive):
+    random = np.random.default_rng(seed)
+    labels = np.r_[0, 1, random.random(40) < 0.2]
+    odds = scale * (random.normal(size=42) + labels).round(seed % 2)
+    stages = stages_of(
+        from_logits(np.c_[np.zeros(42), odds], labels), lambda x: log_softmax(x / 3, 1), 15, positive
+    )
+    is_positive, scores = labels == positive, odds if positive else -odds
+    for found in map(metrics.measure_all, stages.values()):
+        assert found["roc_auc"] == approx(roc_auc_score(is_positive, scores))
+        assert found["average_precision"] == approx(average_precision_score(is_positive, scores))
+        assert found["balanced_accuracy"] == approx(balanced_accuracy_score(labels, odds > 0))
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
+def test_a_class_without_rows_counts_in_no_metric():
+    logits, labels = simulate()
+    summary = summarize(logits, labels.clip(1))
+    assert summary["balanced_accuracy"] == approx(balanced_accuracy_score(labels.clip(1), logits.argmax(1)))
+    assert summary["roc_auc"] is None
+    assert summarize(logits[:, :2], np.ones(300, int))["average_precision"] is None
 
 
 def test_a_rare_class_that_top_label_ece_hides_is_shown():

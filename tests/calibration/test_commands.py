@@ -54,8 +54,8 @@ def test_one_archive_and_four_arrays_give_what_training_reports(run):
 
 def test_without_validation_rows_it_says_how_to_get_the_rest(run):
     out, _ = run(calibrate, "test_logits.npy --labels test_labels.npy")
-    assert "--val" in out
-    assert "overconfident" in out.splitlines()[-1]
+    _, _, verdict, next_step, *_ = out.split("\n\n")
+    assert "overconfident" in verdict and "--val" in next_step
     assert (
         "--val"
         in run(calibrate, "test_logits.npy --labels test_labels.npy --save-probabilities p.npy", 2).err

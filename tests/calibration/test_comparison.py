@@ -9,6 +9,7 @@ from mitjax.calibration.intervals import Estimate, judge
 from mitjax.calibration.metrics import compared_metrics
 from mitjax.calibration.predictions import from_logits
 from mitjax.errors import UserError
+from mitjax.evaluation.calibrated_model import calibration_report
 from mitjax.evaluation.saved_predictions import compare_models
 from mitjax.reporting import comparison_report, renderers
 from tests.calibration.helpers import (
@@ -117,6 +118,25 @@ def test_without_validation_rows_on_one_side_only_unscaled_figures_are_compared(
     result = compare_models(splits(), {"logits": logits, "labels": labels})
     assert [result[metric] is None for metric in METRICS] == [False, False, True, True]
     assert "--val-b" in result["warnings"][0]
+
+
+def test_a_calibrator_that_mends_a_bias_turns_the_ranking_round():
+    fair, biased = splits(1500, signal=1.5), splits(1500, signal=2.0, seed=1)
+    for split in ("test", "val"):
+        biased[f"{split}_logits"][:, 0] += 6
+    assert compare_models(fair, biased)["calibrated_nll"]["verdict"] == "A"
+    result, alone = (
+        compare_models(fair, biased, calibrator="vector"),
+        calibration_report(biased, calibrator="vector"),
+    )
+    for key in ("calibrated_accuracy", "calibrated_ece", "calibrated_nll"):
+        assert result[key]["b"] == approx(alone[key])
+    assert [result[key]["verdict"] for key in ("accuracy", "calibrated_accuracy", "calibrated_nll")] == list(
+        "ABB"
+    )
+    assert "After the calibrator 'vector'" in words(result)
+    with pytest.raises(UserError, match="needs validation rows, and B has none"):
+        compare_models(fair, {key: value for key, value in fair.items() if "test" in key}, calibrator="auto")
 
 
 def test_a_handful_of_rows_names_no_winner():

@@ -166,22 +166,12 @@ def test_the_noise_floor_is_taken_at_the_calibrated_confidences():
     assert summary["noise_floor"] > 1.5 * summary["unscaled_noise_floor"]
 
 
-@pytest.mark.parametrize(
-    ("sharpness", "words"),
-    [(3.0, "is overconfident"), (0.4, "is underconfident"), (1.0, "is indistinguishable from calibrated")],
-)
-def test_the_table_closes_with_a_plain_sentence(sharpness, words):
-    closing = printed_summary(summarize(**splits(1000, sharpness=sharpness))).split("\n\n")[-1]
-    assert words in closing
-    assert "within what chance gives" in " ".join(closing.split())
-
-
 def test_without_validation_rows_nothing_is_fitted():
     summary = summarize(*simulate(), np.zeros((0, 4)), np.zeros(0, int))
     fitted = [key for key in summary if "calibrated" in key or "temperature" in key]
-    assert len(fitted) == 13
+    assert len(fitted) == 17
     assert all(summary[key] is None for key in fitted)
-    assert "Temperature" not in printed_summary(summary)
+    assert "temperature" not in printed_summary(summary)
 
 
 def test_a_masked_true_class_is_reported_and_left_out_of_the_fit():
@@ -192,16 +182,24 @@ def test_a_masked_true_class_is_reported_and_left_out_of_the_fit():
 
 
 def test_the_diagram_shows_each_bins_accuracy_count_and_band():
-    logits, labels = np.log([[0.9, 0.1]] * 100 + [[0.55, 0.45]] * 4), [0] * 70 + [1] * 30 + [0, 0, 0, 1]
+    logits, labels = np.log([[0.9, 0.1]] * 100 + [[0.55, 0.45]] * 40), [0] * 70 + [1] * 30 + [0, 0, 0, 1] * 10
     test, policy = from_logits(logits, labels), Policy("temperature", 2.0, 0)
     stages = {"": test.rows(15), "calibrated_": test.calibrated_rows(policy.log_probabilities, 15)}
     before, after, counts, _ = reliability_figure(stages, policy).axes
     assert before.lines[1].get_xydata() == approx(np.array([[0.55, 0.75], [0.9, 0.7]]))
     assert after.lines[1].get_xdata()[-1] == approx(0.75)
-    assert [text.get_text() for text in counts.texts] == ["4", "100"]
+    assert [bar.get_height() for bar in counts.patches] == [40, 100]
     band = before.patches[-1].get_bbox()
     assert (band.y0, band.y1) == approx(binom.ppf([0.025, 0.975], 100, 0.9) / 100, abs=0.011)
     assert render(reliability_figure(stages, None), "png").startswith(b"\x89PNG")
+
+
+def test_a_diagram_of_few_rows_has_few_points_and_loses_no_row():
+    rows = from_logits(*simulate(100, signal=1.0)).rows(15)
+    diagram, bars = reliability_figure({"": rows}, None).axes
+    counts = [bar.get_height() for bar in bars.patches]
+    assert (sum(counts), len(counts) > 1, min(counts) >= 30) == (100, True, True)
+    assert np.average(diagram.lines[1].get_ydata(), weights=counts) == approx(rows.correct.mean())
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_the_report_holds_the_right_figures_and_users_text_stays_text(tmp_path):
         [f'"><b>{row}', names[labels[row]]] for row in worst
     ]
     assert len(page.tables["Calibrators"]) == 6
-    assert len(page.pictures) == 4
+    assert len(page.pictures) == 5
     assert not page.tags & {"script", "b"}
 
 

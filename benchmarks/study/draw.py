@@ -14,8 +14,10 @@ from measure import ARCHIVE, MAX_ERROR, METHODS, QUICK, mitjax
 from scipy import stats
 
 from mitjax.calibration.intervals import judge_all
+from mitjax.calibration.metrics import Unit
 from mitjax.reporting.blocks import Block, Heading, Paragraph, Table
 from mitjax.reporting.digest import Digest
+from mitjax.reporting.findings import signed
 from mitjax.reporting.renderers import markdown
 
 OUT = Path(__file__).parents[2] / "docs" / "study"
@@ -46,12 +48,14 @@ _SHIFT = ("corrupted_accuracy", "corrupted_calibrated_ece", "corrupted_calibrate
 Seeds = Mapping[str, Sequence[Mapping[str, Any]]]
 
 
-def show(key: str, value: float, sign: str = "") -> str:
-    return f"{value:{sign}z.3f}" if key.endswith("nll") else f"{100 * value:{sign}z.2f}"
+def show(key: str, value: float) -> str:
+    return f"{value:z.3f}" if key.endswith("nll") else f"{100 * value:z.2f}"
 
 
 def with_interval(key: str, difference: float, interval: Sequence[float]) -> str:
-    return "{} ({} to {})".format(*(show(key, value, "+") for value in (difference, *interval)))
+    unit, digits = (Unit.NUMBER, 3) if key.endswith("nll") else (Unit.RATE, 2)
+    is_decisive = min(interval) > 0 or max(interval) < 0
+    return "{} ({} to {})".format(*(signed(x, unit, digits, is_decisive) for x in (difference, *interval)))
 
 
 def means(seeds: Seeds, keys: Sequence[str]) -> Table:

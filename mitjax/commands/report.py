@@ -14,6 +14,7 @@ _SUFFIXES = {
     "markdown": (".md", ".markdown", ".txt"),
     "csv": (".csv", ".txt"),
     "latex": (".tex", ".txt"),
+    "latex-table": (".tex", ".txt"),
     "html": (".html", ".htm"),
 }
 _MOST_PANELS = 20
@@ -29,6 +30,9 @@ def _parser() -> argparse.ArgumentParser:
         "--against", metavar="METHOD", help="the baseline of gains and verdicts (default: erm)"
     )
     parser.add_argument(
+        "--select", metavar="METRIC", help="keep each method's variant with the best validation value of this"
+    )
+    parser.add_argument(
         "--keep", metavar="DIR", help="also copy the small files from which this report can be drawn again"
     )
     return parser
@@ -37,11 +41,13 @@ def _parser() -> argparse.ArgumentParser:
 def _report(arguments: argparse.Namespace) -> None:
     # Imports wait until they are needed, so that --help and mistakes are answered quickly.
     from mitjax.outputs import PLOT_SUFFIXES, Outputs
-    from mitjax.reporting import renderers, runs, sweep_report
+    from mitjax.reporting import renderers, runs, sweep_report, variants
     from mitjax.reporting.kept_copy import KeptCopy
-    from mitjax.reporting.sections import Panel, make_sections
+    from mitjax.reporting.sections import Panel, make_sections, without_repeats
     from mitjax.runs.folder import RunFolder
 
+    if (select := arguments.select) is not None:
+        variants.criterion(select)  # Refuses an unknown metric before any run is read.
     root = RunFolder(arguments.folder)
     stored, notes = runs.find_all(root)
     chosen = arguments.format or _format_of(arguments.out or "")
@@ -51,22 +57,27 @@ def _report(arguments: argparse.Namespace) -> None:
     copy = None if arguments.keep is None else KeptCopy(outputs, root, stored, arguments.keep)
 
     found, faults = runs.read_all(stored)
-    sections, repeats = make_sections(found)
+    distinct, repeats = without_repeats(found)
+    searches = variants.find_searches(distinct)
+    sections = make_sections(list(variants.selected_runs(searches, select)) if select else distinct)
     notes, baseline = sorted(notes + faults + repeats), arguments.against or "erm"
     methods = dict.fromkeys(method for section in sections for method in section.methods)
-    if arguments.against and baseline not in methods:
-        raise unknown("method", baseline, methods)
     panels = [Panel(section, backbone) for section in sections for backbone in section.backbones]
+    if arguments.against and not any(section.baseline(baseline, backbone) for section, backbone in panels):
+        raise unknown("method", baseline, methods)
     if figure and not 0 < len(panels) <= _MOST_PANELS:
         raise UserError(
             f"--figure draws 1 to {_MOST_PANELS} backbones, and {root} has finished runs of {len(panels)}. "
             "Give another folder, or use --format html."
         )
 
-    text = getattr(renderers, chosen)(sweep_report.compose(sections, notes, baseline))
+    render = getattr(renderers, chosen.replace("-", "_"))
+    text = render(sweep_report.compose(sections, searches, notes, baseline, select))
     files = {out: text.encode()} if out else {}
     if figure:
-        files[figure] = sweep_report.draw(panels, figure.suffix[1:])
+        from mitjax.reporting import sweep_figures
+
+        files[figure] = sweep_figures.draw(panels, searches, not select, figure.suffix[1:])
     if not out:
         print(printable(text), end="")
     for file, content in files.items():

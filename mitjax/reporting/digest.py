@@ -1,17 +1,24 @@
 """All that a report needs from a run's logits, in a few kilobytes."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from mitjax.calibration import bins
+from mitjax.calibration import bins, temperature
+from mitjax.calibration.assessment import stages_of
 from mitjax.calibration.bins import NUM_BINS
 from mitjax.calibration.intervals import NUM_RESAMPLES, Estimate, resample
+from mitjax.calibration.metrics import FLOORS, measure_all
 from mitjax.calibration.predictions import Predictions
 
+# Version 1 has no validation figures.
+VERSION = 2
+# A validation figure's key is that of the test figure, with this in front.
+VAL = "val_"
 TEMPERATURES = np.geomspace(0.25, 4, 49)
 # Resampled values are stored as whole numbers of this unit away from the value itself.
 _UNIT = 1e-6
@@ -25,22 +32,26 @@ class Digest:
     estimates: dict[str, Estimate]
     reliability: np.ndarray
     ece_by_temperature: np.ndarray
+    validation: dict[str, float]
 
     @classmethod
     def of(cls, test: Predictions, val: Predictions | None) -> Self:
-        estimates, temperature = resample(test, val, NUM_BINS)
-        confidences = [test.confidence, *([test.confidence_at(temperature)] if temperature else [])]
+        estimates, fitted = resample(test, val, NUM_BINS)
+        confidences = [test.confidence, *([test.confidence_at(fitted)] if fitted else [])]
         reliability = [
             [np.bincount(bins.equal_width_bins(c, NUM_BINS), w, NUM_BINS) for w in (None, c, test.correct)]
             for c in confidences
         ]
         errors = [bins.ece(test.confidence_at(t), test.correct, NUM_BINS) for t in TEMPERATURES]
         labels = hashlib.sha256(test.labels.astype("<i8").tobytes()).hexdigest()[:16]
-        return cls(labels, estimates, np.array(reliability, float), np.array(errors))
+        validation = _validation_figures(val, fitted) if val and fitted else {}
+        return cls(labels, estimates, np.array(reliability, float), np.array(errors), validation)
 
     def to_json(self) -> dict[str, Any]:
         return {
+            "format_version": VERSION,
             "test_labels": self.test_labels,
+            "validation": self.validation,
             "estimates": {
                 metric: {
                     "value": value,
@@ -66,4 +77,13 @@ class Digest:
             )
         reliability = numbers(saved["reliability"], -1, 3, NUM_BINS)
         errors = numbers(saved["ece_by_temperature"], len(TEMPERATURES))
-        return cls(str(saved["test_labels"]), estimates, reliability, errors)
+        validation = {key: numbers(value).item() for key, value in dict(saved.get("validation", {})).items()}
+        return cls(str(saved["test_labels"]), estimates, reliability, errors, validation)
+
+
+def _validation_figures(val: Predictions, fitted: float) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for stage, rows in stages_of(val, functools.partial(temperature.apply, fitted), NUM_BINS).items():
+        found |= {stage + name: value for name, value in measure_all(rows).items() if value is not None}
+        found[FLOORS[stage + "ece"]] = bins.noise_floor(rows.confidence, NUM_BINS).mean
+    return found

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mitjax import console
-from mitjax.calibration.metrics import METRICS, Better, Metric, Unit, compared_metrics
+from mitjax.calibration.metrics import FLOORS, METRICS, Better, Metric, Unit, compared_metrics
 from mitjax.calibration.predictions import from_logits
 from mitjax.config.defaults import flatten
 from mitjax.errors import UserError
-from mitjax.reporting.digest import Digest
+from mitjax.reporting.digest import VAL, VERSION, Digest
 from mitjax.reporting.evaluation_report import uncorrupted_sets
 from mitjax.run_files import DIGEST, EPOCH_LOG, LOGITS, RESULTS
 from mitjax.runs.folder import RunFolder, walk
@@ -39,7 +39,14 @@ class EvaluatedSet(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ReportedRun:
-    """`recipe` is its identity apart from the names of its data set, backbone and method, and its seed."""
+    """A finished run.
+
+    Attributes:
+        results: Those of results.json, and the validation figures of its digest.
+        recipe: Its identity apart from the names of its data set, backbone and method, and its seed.
+        tuned: The keys whose values `--select` chose. They belong to its method's name, and not to the recipe
+            that the methods of a table share.
+    """
 
     name: str
     results: Mapping[str, Any]
@@ -48,6 +55,7 @@ class ReportedRun:
     epochs: list[dict[str, float | None]]
     digest: Digest | None
     evaluated: dict[EvaluatedSet, dict[str, float]]
+    tuned: frozenset[str] = frozenset()
 
 
 class Note(NamedTuple):
@@ -115,7 +123,8 @@ def _read(name: str, run: StoredRun, notes: list[Note]) -> ReportedRun:
         notes.append(Note(name, "in the tables, but not in verdicts", reason, is_counted=True))
     evaluated, faults = _evaluations(run)
     notes += [Note(name, "in the tables, but an evaluation is not", text, is_counted=True) for text in faults]
-    return ReportedRun(name, run.results, recipe, is_pretrained, _epochs(run.folder), digest, evaluated)
+    results = run.results | {VAL + key: value for key, value in (digest.validation if digest else {}).items()}
+    return ReportedRun(name, results, recipe, is_pretrained, _epochs(run.folder), digest, evaluated)
 
 
 def _reason(error: UserError, folder: RunFolder) -> str:
@@ -127,9 +136,12 @@ def _checked(run: StoredRun) -> StoredRun:
     wrong = [key for key in _NAMES if not isinstance(results.get(key), str)]
     wrong += [key for key in ("seed", "n_test") if type(results.get(key)) is not int]
     limits = {key: 1 if metric.unit is Unit.RATE else math.inf for key, metric in tabulated_metrics().items()}
-    limits |= {"noise_floor": 1, "train_seconds": math.inf}
+    limits |= dict.fromkeys(FLOORS.values(), 1) | {"train_seconds": math.inf}
     wrong += [key for key, most in limits.items() if _number(results.get(key), most) != results.get(key)]
     wrong += [key for key in ("accuracy",) if results.get(key) is None]
+    ends = results.get("noise_range", [0, 0])
+    if not (isinstance(ends, list) and len(ends) == 2 and None not in map(_number, ends)):
+        wrong.append("noise_range")
     if wrong:
         raise UserError(f"{RESULTS} has no valid {', '.join(wrong)}. Restore it from a copy.")
     _ = run.identity, run.evaluation_names()  # Each raises if its files cannot be read.
@@ -147,11 +159,13 @@ def _digest(run: StoredRun) -> Digest:
         return Digest.of(from_logits(test.logits, test.labels), fitting)
     if not run.folder.holds(DIGEST):
         raise UserError(f"It has no logits in {LOGITS}.")
-    saved = run.folder.read_json(DIGEST)
     try:
-        return Digest.from_json(saved)
-    except (KeyError, TypeError, ValueError) as error:
+        saved = json.loads((run.folder.path / DIGEST).read_bytes())
+        if saved["format_version"] <= VERSION:
+            return Digest.from_json(saved)
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{DIGEST} is damaged ({error!r}). Restore it from a copy.") from error
+    raise UserError(f"{DIGEST} has format version {saved['format_version']}. Upgrade mitjax.")
 
 
 def _epochs(folder: RunFolder) -> list[dict[str, float | None]]:
@@ -215,7 +229,8 @@ def _calibrator(summary: Mapping[str, Any]) -> str:
 
 
 def _figures(figures: Mapping[str, Any]) -> dict[str, float]:
-    found = {key: float(figures[key]) for key in evaluated_metrics() if figures.get(key) is not None}
+    keys = [*evaluated_metrics(), *FLOORS.values()]
+    found = {key: float(figures[key]) for key in keys if figures.get(key) is not None}
     if not all(map(math.isfinite, found.values())):
         raise ValueError("a figure is not finite")
     return found

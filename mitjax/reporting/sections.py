@@ -17,8 +17,17 @@ from mitjax.reporting import paper
 from mitjax.reporting.digest import Digest
 from mitjax.reporting.runs import Note, ReportedRun
 
-_WEIGHTS = "model.fingerprint"
-_ORIGIN = "method.origin"
+WEIGHTS = "model.fingerprint"
+ORIGIN, CODE = "method.origin", "method.fingerprint"
+# The titles of a panel's plots.
+PLOTS = (
+    "Reliability before scaling",
+    "Reliability after scaling",
+    "ECE against temperature",
+    "Validation accuracy",
+    "Validation NLL, unscaled",
+    "Seeds and their means",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +75,7 @@ class Section:
         column = self.column(backbone)
         keys = {key for seeds in column.values() for run in seeds.runs for key in run.evaluated}
         tables: dict[str, dict[str, Seeds]] = {}
-        for key in sorted(keys, key=lambda key: (_natural(key.set), key.fingerprint, _natural(key.variant))):
+        for key in sorted(keys, key=lambda key: (natural(key.set), key.fingerprint, natural(key.variant))):
             is_shared = len({other.fingerprint for other in keys if other.set == key.set}) > 1
             title = f"{key.set} (images {key.fingerprint or 'of the run'})" if is_shared else key.set
             for method, seeds in column.items():
@@ -87,25 +96,44 @@ class Section:
         others = [mean for seeds in self.column(backbone).values() if (mean := seeds.mean(key)) is not None]
         return None if own is None else 1 + sum(better * (other - own) > 1e-12 for other in others)
 
+    def baseline(self, name: str, backbone: str) -> str | None:
+        """The row of that name, or else the only variant of the method of that name."""
+        column = self.column(backbone)
+        rows = [label for label, seeds in column.items() if seeds.runs[0].results["method"] == name]
+        return name if name in column else rows[0] if len(rows) == 1 else None
+
     def average_change(self, method: str, baseline: str, key: str) -> float | None:
         """The method's mean less the baseline's, over the backbones that have both."""
-        changes = []
-        for column in map(self.column, self.backbones):
-            ours, theirs = (column[name].mean(key) if name in column else None for name in (method, baseline))
-            if ours is not None and theirs is not None:
-                changes.append(ours - theirs)
-        return statistics.fmean(changes) if changes and method != baseline else None
+        means = [(a.mean(key), b.mean(key)) for a, b in self._pairs(method, baseline).values()]
+        changes = [b - a for a, b in means if a is not None and b is not None]
+        return statistics.fmean(changes) if changes else None
 
     def verdicts(self, method: str, baseline: str, backbone: str) -> dict[str, dict[str, Any]]:
         """What `compare` says of each metric, with the baseline as A."""
-        column = self.column(backbone)
-        if method == baseline or not {method, baseline} <= column.keys():
+        if not (pair := self._pairs(method, baseline).get(backbone)):
             return {}
-        a, b = column[baseline].digests, column[method].digests
+        a, b = (seeds.digests for seeds in pair)
         if not a or not b or len({digest.test_labels for digest in a + b}) > 1:
             return {}
-        rows = column[method].runs[0].results["n_test"]
-        return judge_all([d.estimates for d in a], [d.estimates for d in b], rows)
+        return judge_all(
+            [d.estimates for d in a], [d.estimates for d in b], pair[1].runs[0].results["n_test"]
+        )
+
+    def verdicts_of_backbones(self, method: str, baseline: str, key: str) -> set[str]:
+        return {
+            self.verdicts(method, baseline, backbone).get(key, {}).get("verdict", "inconclusive")
+            for backbone in self._pairs(method, baseline)
+        }
+
+    def _pairs(self, method: str, baseline: str) -> dict[str, tuple[Seeds, Seeds]]:
+        """For each backbone that has both, the baseline's runs and the method's."""
+        return {
+            backbone: (self.cells[row, backbone], self.cells[method, backbone])
+            for backbone in self.backbones
+            if (method, backbone) in self.cells
+            and (row := self.baseline(baseline, backbone))
+            and row != method
+        }
 
 
 class Panel(NamedTuple):
@@ -115,20 +143,24 @@ class Panel(NamedTuple):
     backbone: str
 
 
-def make_sections(runs: Sequence[ReportedRun]) -> tuple[list[Section], list[Note]]:
-    groups: dict[str, list[ReportedRun]] = collections.defaultdict(list)
+def without_repeats(runs: Sequence[ReportedRun]) -> tuple[list[ReportedRun], list[Note]]:
     firsts: dict[str, ReportedRun] = {}
     notes = []
     for run in runs:
         names = [run.results[key] for key in ("dataset", "backbone", "method", "seed")]
-        if (first := firsts.setdefault(_key(names, run.recipe), run)) is run:
-            groups[_key(run.results["dataset"], run.is_pretrained, _shared(run))].append(run)
-        else:
+        if (first := firsts.setdefault(as_key(names, run.recipe), run)) is not run:
             notes.append(Note(run.name, "left out", f"It repeats the config and seed of {first.name}."))
+    return list(firsts.values()), notes
+
+
+def make_sections(runs: Sequence[ReportedRun]) -> list[Section]:
+    groups: dict[str, list[ReportedRun]] = collections.defaultdict(list)
+    for run in runs:
+        groups[as_key(run.results["dataset"], run.is_pretrained, _shared(run))].append(run)
     leaders = [group[0] for group in groups.values()]
-    rivals = {run.results["method"] for run in runs if run.recipe.get(_ORIGIN)}
+    rivals = {run.results["method"] for run in runs if run.recipe.get(ORIGIN)}
     sections = [_section(group, _title(group[0], leaders), rivals) for group in groups.values()]
-    return sorted(sections, key=lambda section: _natural(section.title)), notes
+    return sorted(sections, key=lambda section: natural(section.title))
 
 
 def show_setting(key: str, value: Any) -> str:
@@ -142,9 +174,9 @@ def show_setting(key: str, value: Any) -> str:
 def _section(runs: Sequence[ReportedRun], title: str, rivals: Collection[str]) -> Section:
     cells: dict[tuple[str, str], Seeds] = collections.defaultdict(lambda: Seeds([]))
     for run in runs:
-        cells[_method_label(run, rivals), _backbone_label(run, runs)].runs.append(run)
-    methods = sorted({method for method, _ in cells}, key=_method_order)
-    backbones = sorted({backbone for _, backbone in cells}, key=_natural)
+        cells[_method_label(run, rivals, runs), _backbone_label(run, runs)].runs.append(run)
+    methods = sorted({method for method, _ in cells}, key=method_order)
+    backbones = sorted({backbone for _, backbone in cells}, key=natural)
     first = runs[0]
     return Section(
         title, first.results["dataset"], first.is_pretrained, _shared(first), methods, backbones, dict(cells)
@@ -156,7 +188,7 @@ def _shared(run: ReportedRun) -> dict[str, Any]:
     return {
         key: value
         for key, value in run.recipe.items()
-        if not (key == _WEIGHTS or key.startswith("method.") or is_option(key))
+        if not (key == WEIGHTS or key.startswith("method.") or is_option(key) or key in run.tuned)
     }
 
 
@@ -174,25 +206,35 @@ def _title(run: ReportedRun, leaders: Iterable[ReportedRun]) -> str:
     return ", ".join([dataset, *marks])
 
 
-def _method_label(run: ReportedRun, rivals: Collection[str] = ()) -> str:
+def _method_label(run: ReportedRun, rivals: Collection[str] = (), runs: Iterable[ReportedRun] = ()) -> str:
     """`rivals` are those of mitjax's presets in the report whose names a user's preset may have too."""
-    name, origin = run.results["method"], run.recipe.get(_ORIGIN)
+    name, origin = run.results["method"], run.recipe.get(ORIGIN)
     preset = BUILT_IN_PRESETS.get(name)
     defaults = preset.defaults() if preset and preset.origin == origin else {}
-    marks = ["your own"] if name in rivals and not origin and _ORIGIN in run.recipe else []
+    marks = ["your own"] if name in rivals and not origin and ORIGIN in run.recipe else []
     for key, value in run.recipe.items():
         group, _, option = key.partition(".")
-        if group == "method" and key != _ORIGIN and value not in (None, defaults.get(option)):
+        if group == "method" and key not in (ORIGIN, CODE) and value not in (None, defaults.get(option)):
             marks.append(f"{option}={value}")
-    return _marked(name, marks)
+        elif group != "method" and key in run.tuned:
+            marks.append(f"{key}={show_setting(key, value)}")
+    return _marked(name, marks + code_marks(run, runs))
+
+
+def code_marks(run: ReportedRun, runs: Iterable[ReportedRun]) -> list[str]:
+    """Tells apart the versions of a user's method, if the runs hold several."""
+    namesakes = (other for other in runs if other.results["method"] == run.results["method"])
+    versions = {other.recipe.get(CODE) for other in namesakes if not other.recipe.get(ORIGIN)}
+    is_marked = len(versions) > 1 and not run.recipe.get(ORIGIN)
+    return [f"code={show_setting(CODE, run.recipe.get(CODE) or 'unknown')}"] * is_marked
 
 
 def _backbone_label(run: ReportedRun, runs: Sequence[ReportedRun]) -> str:
     name = run.results["backbone"]
-    weights = {str(other.recipe.get(_WEIGHTS)) for other in runs if other.results["backbone"] == name}
-    marks = [show_setting(_WEIGHTS, run.recipe.get(_WEIGHTS))] if len(weights) > 1 else []
+    weights = {str(other.recipe.get(WEIGHTS)) for other in runs if other.results["backbone"] == name}
+    marks = [show_setting(WEIGHTS, run.recipe.get(WEIGHTS))] if len(weights) > 1 else []
     for key, value in run.recipe.items():
-        if key.startswith("model.") and is_option(key):
+        if key.startswith("model.") and is_option(key) and key not in run.tuned:
             marks.append(f"{key.removeprefix('model.')}={value}")
     return _marked(name, marks)
 
@@ -201,15 +243,15 @@ def _marked(name: str, marks: Sequence[str]) -> str:
     return f"{name} ({', '.join(marks)})" if marks else name
 
 
-def _method_order(label: str) -> tuple[int, list[Any]]:
+def method_order(label: str) -> tuple[int, list[Any]]:
     name, known = label.partition(" ")[0], list(BUILT_IN_PRESETS)
-    return known.index(name) if name in known else len(known), _natural(label)
+    return known.index(name) if name in known else len(known), natural(label)
 
 
-def _natural(text: str) -> list[Any]:
+def natural(text: str) -> list[Any]:
     """Sorts resnet50 before resnet110."""
     return [float(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", text))]
 
 
-def _key(*parts: Any) -> str:
+def as_key(*parts: Any) -> str:
     return json.dumps(parts, sort_keys=True)

@@ -14,12 +14,14 @@ import pytest
 from hypothesis import strategies as st
 
 import mitjax
+from mitjax.calibration.metrics import Unit
 from mitjax.commands import report
 from mitjax.config.defaults import flatten
 from mitjax.config.loader import load_config
-from mitjax.reporting import paper, renderers, sweep_figures
+from mitjax.reporting import findings, paper, renderers, sweep_figures
 from mitjax.reporting.blocks import Table
 from mitjax.runs.final_config import checked
+from tests.calibration.helpers import plain_nll, plain_temperature
 
 AWKWARD = ["=1+1", "a|b_c", "<script>x</script>", "_x_ $\\frac{$ 50% #&~^", "[é] 名\nline"]
 FULL_SIZES = {"n_train": 45_000, "n_val": 5_000, "n_test": 10_000}
@@ -50,16 +52,73 @@ def printed(capsys, *arguments):
     return capsys.readouterr().out
 
 
-def rows(capsys, folder):
-    return list(csv.DictReader(io.StringIO(printed(capsys, folder, "--format=csv"))))
+def rows(capsys, *arguments):
+    return list(csv.DictReader(io.StringIO(printed(capsys, *arguments, "--format=csv"))))
 
 
-def test_a_higher_ece_is_called_worse(tmp_path, capsys):
-    save_run(tmp_path / "a", "erm", ece=0.02)
-    save_run(tmp_path / "b", "mixup_1.0", ece=0.17)
-    text = printed(capsys, tmp_path)
-    assert "+15.00 (worse)" in text
+def test_a_change_is_called_better_or_worse_only_where_its_verdict_is(tmp_path, capsys):
+    save_run(tmp_path / "a", "erm", skill=2, accuracy=0.9, ece=0.02, unscaled_noise_floor=0.0123)
+    save_run(tmp_path / "b", "mixup_1.0", skill=1, accuracy=0.7, ece=0.17)
+    save_run(tmp_path / "c", "mit_a", skill=2, accuracy=0.91, ece=0.02)
+    text = re.sub(" +", " ", printed(capsys, tmp_path))
+    assert "-20.00 (worse)" in text and "| +1.00 |" in text and "better" not in text.split("### Accuracy")[1]
+    assert "| erm | 90.00 | 2.00 (1.23) | 1.00 (0.50) |" in text
     assert not re.search(r"\bgain", text)
+
+
+def test_a_verdict_never_stands_beside_a_zero():
+    assert findings.signed(-0.00003, Unit.NUMBER, 3, is_decisive=True) == "-0.00003"
+    assert findings.signed(-0.00003, Unit.NUMBER, 3, is_decisive=False) == "+0.000"
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    """The variants that are best on the validation rows are worst on the test rows."""
+    for method, key, values in (("erm", "learning_rate", (0.1, 0.2)), ("mit_a", "method.alpha", (1, 0.5))):
+        for skill, value in enumerate(values, 1):
+            folder = tmp_path / "runs" / method / str(skill)
+            save_run(folder, method, skill=skill, changes={key: str(value)}, accuracy=1 / skill)
+            with np.load(folder / "logits.npz") as saved:
+                arrays = dict(saved)
+            np.savez(
+                folder / "logits.npz", **arrays | {"test_logits": arrays["test_logits"] * (-1) ** (skill + 1)}
+            )
+    return tmp_path / "runs"
+
+
+def test_select_chooses_on_validation_rows_and_shows_only_that_variants_test_figures(tuned, tmp_path, capsys):
+    found = rows(capsys, tuned, "--select=calibrated_nll", "--keep", tmp_path / "kept")
+    assert [(row["method"], row["section"], row["accuracy"]) for row in found] == [
+        ("erm (learning_rate=0.2)", "cifar10", "50.0"),
+        ("mit_a (learning_rate=0.1, alpha=0.5)", "cifar10", "50.0"),
+    ]
+    assert found[1]["accuracy_verdict"] == "inconclusive"
+    with np.load(tuned / "erm" / "2" / "logits.npz") as saved:
+        logits, labels = saved["val_logits"], saved["val_labels"]
+    assert float(found[0]["val_accuracy"]) == pytest.approx(100 * np.mean(logits.argmax(1) == labels))
+    expected = plain_nll(logits / plain_temperature(logits, labels), labels)
+    assert float(found[0]["val_calibrated_nll"]) == pytest.approx(expected, abs=1e-5)
+    text = printed(capsys, tmp_path / "kept", "--select=brier")
+    assert text == printed(capsys, tuned, "--select=brier") and "100.00" not in text
+
+    digest = tmp_path / "kept" / "erm" / "1" / "digest.json"
+    saved = json.loads(digest.read_text())
+    assert saved.pop("validation") and saved["format_version"] == 2
+    digest.write_text(json.dumps(saved | {"format_version": 1}))
+    assert [row["val_accuracy"] for row in rows(capsys, tmp_path / "kept")].count("") == 1
+    assert report.main([str(tmp_path / "kept"), "--select=accuracy"]) == 2
+    assert "the run erm/1 has none" in capsys.readouterr().err
+    digest.write_text(json.dumps(saved | {"format_version": 3}))
+    assert "format version 3. Upgrade" in printed(capsys, tmp_path / "kept")
+
+
+def test_the_metrics_are_plotted_against_each_varied_key(tuned, capsys, figure_of):
+    shares = {row["method"]: float(row["val_accuracy"]) / 100 for row in rows(capsys, tuned)}
+    axis = next(each for each in figure_of(tuned).axes if each.get_xlabel() == "method.alpha")
+    (line,) = (line for line in axis.lines if line.get_marker())
+    assert line.get_xydata() == pytest.approx(
+        np.array([[0.5, shares["mit_a (alpha=0.5)"]], [1, shares["mit_a"]]])
+    )
 
 
 def test_means_spreads_ranks_changes_and_the_papers_values(tmp_path, capsys):
@@ -79,7 +138,7 @@ def test_means_spreads_ranks_changes_and_the_papers_values(tmp_path, capsys):
     assert "| Method | resnet18 | paper | resnet50 | paper | resnet110 | paper | Change from erm |" in text
     assert re.search(r"\| erm \| 92.00 ± 2.00 \(2\) \| [\d.]+ \| \| \| 80.00 \(1\) \|", text)
     assert re.search(
-        r"\| mit_a \| 96.00 ± 1.41 \(1\) \|.*\| 78.00 \(2\) \| [\d.]+ \| \+1.00 \(better\) \| \+1.41 \|", text
+        r"\| mit_a \| 96.00 ± 1.41 \(1\) \|.*\| 78.00 \(2\) \| [\d.]+ \| \+1.00 \| \+1.41 \|", text
     )
     erm, mit_a = rows(capsys, tmp_path)[:2]
     assert float(mit_a["reported_accuracy"]) - float(erm["reported_accuracy"]) == pytest.approx(1.4)
@@ -143,6 +202,18 @@ def test_options_tell_rows_and_columns_apart(tmp_path, capsys):
         ("focal (gamma=2.0)", "net"),
         ("focal", "net (depth=5)"),
     }
+
+
+def test_versions_of_a_users_method_never_share_a_row(tmp_path, capsys):
+    for seed, code in enumerate(["a" * 32, "b" * 32]):
+        save_run(tmp_path / code, AWKWARD[1], seed)
+        stored = json.loads((file := tmp_path / code / "config.json").read_text())
+        stored["method"] |= {"fingerprint": code, "origin": None}
+        file.write_text(json.dumps(stored))
+    for flags in ([], ["--select=accuracy"]):
+        assert [row["method"] for row in rows(capsys, tmp_path, *flags)] == [
+            f"a|b_c (code={c * 8})" for c in "ab"
+        ]
 
 
 def test_a_users_preset_is_not_taken_for_the_rival_of_its_name(tmp_path, capsys):
@@ -221,7 +292,7 @@ def test_names_stay_text_in_csv_and_html(awkward, capsys):
     assert set(AWKWARD[:-1]) < set(texts)
     assert not {"script", "b"} & {name for name, _ in tags}
     links = [value for _, attributes in tags for key, value in attributes if key in ("src", "href")]
-    assert [link.partition(",")[0] for link in links] == ["data:", "data:image/png;base64"]
+    assert [link.partition(",")[0] for link in links] == ["data:", *["data:image/png;base64"] * 6]
 
 
 @pytest.fixture
@@ -267,8 +338,13 @@ def test_a_figures_tick_labels_stand_apart(error, tmp_path, figure_of):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_latex_compiles(awkward, tmp_path, capsys):
-    printed(capsys, awkward, "--out", tmp_path / "report.tex")
+@pytest.mark.parametrize("form", ["latex", "latex-table"])
+def test_latex_compiles(awkward, tmp_path, capsys, form):
+    text = printed(capsys, awkward, "--format", form)
+    if form == "latex-table":
+        assert text.count(r"\begin{tabular}") == 1
+        text = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{text}\end{{document}}"
+    (tmp_path / "report.tex").write_text(text, encoding="utf-8")
     done = subprocess.run(
         ["pdflatex", "-halt-on-error", "report.tex"], cwd=tmp_path, capture_output=True, input=b""
     )
@@ -292,6 +368,7 @@ def test_no_name_breaks_a_row_of_markdown_or_latex(name):
         (["missing"], "not a folder"),
         (["empty"], "holds no run"),
         (["runs", "--against=emr"], "Did you mean 'erm'"),
+        (["runs", "--select=acuracy"], "Did you mean 'accuracy'"),
         (["runs", "--out=missing/report.md"], "missing or read-only"),
         (["runs", "--out=runs/a/results.json"], "belongs to a run"),
         (["runs", "--figure=plots.bmp"], ".png"),

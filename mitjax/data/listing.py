@@ -108,7 +108,7 @@ def is_clutter(name: Path) -> bool:
 
 def passed_over(root: Path, sifts: bool = True) -> list[str]:
     """Warnings that name all below `root` that may be data, and that `images_below` leaves out."""
-    others, hidden = [], []
+    others, hidden = list[Path](), list[Path]()
     for folder in _folders_from(root, sifts):
         for name in sorted(os.listdir(folder)):  # noqa: PTH208 (most names need no Path)
             if _is_hidden(name, sifts):

@@ -44,7 +44,7 @@ class Server:
     def classify(self, paths: Paths) -> tuple[list[Answer], list[str]]:
         """The answers, and the warnings about the files."""
         names = [paths] if isinstance(paths, str | os.PathLike) else paths
-        images, answers = ImageFiles(list(map(os.fspath, names))), list[Answer]()
+        images, answers = ImageFiles([os.fspath(name) for name in names]), list[Answer]()
         for files, pixels in images.batches(self.image_size, self.decoding):
             answers += answers_for(files, self.decide(pixels), self.class_names)
         return answers, images.file_warnings(self.decoding)

@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags
 
 from mitjax.data import archives
-from mitjax.data.datasets import load_dataset
+from mitjax.data.datasets import History, load_dataset
 from mitjax.errors import UserError
 from mitjax.evaluation.new_images import ImageFiles
 from mitjax.images.decoding import NEWEST, SECOND
@@ -62,7 +62,7 @@ def test_other_files_are_named_at_every_start_and_notes_are_not(photos, capsys):
 def test_a_run_of_the_second_decoding_keeps_its_listing(photos):
     class_folders(photos, classes=["#recycle"])
     (photos / "$5/a.HIF").write_bytes(HEIF)
-    dataset = load_dataset(config_of(photos).data, decoding=SECOND)
+    dataset = load_dataset(config_of(photos).data, history=History(SECOND))
     assert (dataset.class_names, dataset.decoding) == (["#recycle", "$5", "recycle"], SECOND)
 
 

@@ -268,7 +268,7 @@ def _found(
     for row in rows:
         by_split.setdefault(row.split, []).append(row)
     has_splits = set(by_split) != {"train"}
-    finder, matches = listed_files.Finder(folder, other_folders), {}
+    finder, matches = listed_files.Finder(folder, other_folders), dict[_Row, list[Path]]()
     for split, part in by_split.items():
         found = finder.matches([row.name for row in part], split if has_splits else split_of(table.stem))
         matches.update(zip(part, found, strict=True))
@@ -290,7 +290,7 @@ def _found(
             [row.group for row in part if row.group],
         )
 
-    splits = {split: examples(by_split[split]) for split in ("train", "val", "test") if split in by_split}
+    splits = {split: examples(by_split[split]) for split in sorted(by_split, key=list(_SPLITS).index)}
     contents = Contents(class_names if needs_labels else [], splits, has_splits)
     files = [matches[row][0] for row in rows]
     facts = hashlib.sha256(ascii([folder, *(row[2:] for row in rows)]).encode()).hexdigest()[:24]

@@ -15,6 +15,7 @@ SPLITS = "splits.csv"
 LINEAGE = "lineage.npz"
 EVALUATIONS = "evaluations"
 MODEL_CODE = "model_code.py"
+ASSUMED_CODE = "assumed_code.json"
 LOCK = ".lock"
 DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` made
 
@@ -30,6 +31,7 @@ PARTS = (
     LINEAGE,
     EVALUATIONS,
     MODEL_CODE,
+    ASSUMED_CODE,
     DIGEST,
 )
 

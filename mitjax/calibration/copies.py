@@ -6,8 +6,9 @@ from mitjax.calibration.predictions import Predictions
 
 _COMPARED_CLASSES = 64
 _FEWEST_DISTINCT, _LEAST_REPEATS = 10, 0.05
-# Ties of coarse scores show in rows of one score and two labels, and in scores that are one step apart.
-_MOST_CONFLICTS, _MOST_NEIGHBOURS = 0.05, 0.1
+_MOST_CONFLICTS = 0.05
+# Ties show in mistakes that share their scores with other labels, and in scores that are one step apart.
+_MOST_MIXED, _MOST_NEIGHBOURS = 0.2, 0.1
 
 
 def without_copies(rows: Predictions, ids: np.ndarray | None) -> Predictions:
@@ -30,19 +31,20 @@ def _first_of_each_score(rows: Predictions) -> np.ndarray | slice:
     """The less confident half decides, since sure rows tie by chance even among fine scores."""
     weights = np.random.default_rng(0).uniform(1, 2, min(rows.num_classes, _COMPARED_CLASSES))
     gaps = np.maximum(rows.gaps[:, : len(weights)], -1e4, dtype=np.float64)
-    of_logits = np.einsum("ij,j->i", gaps, weights)
-    _, firsts, members, sizes = np.unique(of_logits + rows.confidence, True, True, True)
+    keys = np.einsum("ij,j->i", gaps, weights) + rows.confidence
+    _, firsts, members, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     if not _FEWEST_DISTINCT <= len(firsts) < len(rows):
         return slice(None)
     is_unsure = rows.confidence[firsts] <= np.median(rows.confidence[firsts])
     unsure, repeats = firsts[is_unsure], sizes[is_unsure]
     conflicting = np.unique(members[rows.labels != rows.labels[firsts][members]])
-    of_probabilities = np.einsum("ij,j->i", np.exp(gaps[unsure]), weights) * rows.confidence[unsure]
+    mistaken = np.unique(members[~rows.correct & (sizes[members] > 1)])
+    ranked = np.sort(gaps[unsure])
     if (
-        np.sum(repeats - 1) < max(3, _LEAST_REPEATS * len(repeats))
-        or is_unsure[conflicting].sum() > _MOST_CONFLICTS * np.sum(repeats > 1)
-        or _lie_on_a_grid(of_logits[unsure])
-        or _lie_on_a_grid(of_probabilities)
+        np.sum(repeats > 1) < max(3, _LEAST_REPEATS * len(repeats))
+        or is_unsure[conflicting].sum() > _MOST_MIXED * is_unsure[mistaken].sum()
+        or _lie_on_a_grid(ranked @ weights)
+        or _lie_on_a_grid(np.exp(ranked) @ weights * rows.confidence[unsure])
     ):
         return slice(None)
     # A group that is larger than any of the copies is a tie of several rows, each with its copies.

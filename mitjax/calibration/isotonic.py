@@ -10,12 +10,28 @@ from typing import Any
 import numpy as np
 
 from mitjax.calibration import temperature
-from mitjax.calibration.predictions import blocks
+from mitjax.calibration.predictions import among_present, blocks
 
 _KNOTS_PER_SOURCE = 64
+_PLAIN_KNOTS = np.linspace(-12, 12, 49)
 
 
 def fit(scores: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    """The curve of a class without rows leaves its probability as the temperature gives it."""
+    present = np.unique(labels)
+    if len(present) == scores.shape[1]:
+        return _fit(scores, labels)
+    found: dict[str, Any] = {"temperature": temperature.fit(scores, labels), "knots": _PLAIN_KNOTS}
+    if len(present) > 1:
+        found = _fit(*among_present(scores, labels))
+    knots = np.union1d(found["knots"], _PLAIN_KNOTS)
+    curves = np.tile(1 / (1 + np.exp(-knots)), (scores.shape[1], 1))
+    for index, curve in zip(present, found.get("curves", ()), strict=False):
+        curves[index] = np.interp(knots, found["knots"], curve)
+    return found | {"knots": knots, "curves": curves}
+
+
+def _fit(scores: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
     fitted, num_classes = temperature.fit(scores, labels), scores.shape[1]
     odds = np.empty(scores.shape, np.float32)
     with np.errstate(over="ignore"):

@@ -178,6 +178,13 @@ def log_softmax(logits: Any) -> Any:
     return gaps - xp.log(xp.exp(xp.maximum(gaps, _LOWEST_EXPONENT)).sum(axis=-1, keepdims=True))
 
 
+def among_present(scores: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Without the classes that no row has. A fit on all would learn that those never occur."""
+    present, labels = np.unique(labels, return_inverse=True)
+    is_used = np.isfinite(highest := scores[:, present].max(axis=1))
+    return scores[np.ix_(is_used, present)] - highest[is_used, None], labels[is_used]
+
+
 def just_below(probability: Any) -> Any:
     """As a threshold, this still admits that probability when another machine rounds it differently."""
     return probability - 1e-5 * np.minimum(probability, 1 - probability) - 1e-12 * probability

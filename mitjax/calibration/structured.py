@@ -15,13 +15,31 @@ from typing import Any
 import numpy as np
 
 from mitjax.calibration import temperature
-from mitjax.calibration.predictions import blocks, log_softmax
+from mitjax.calibration.predictions import among_present, blocks, log_softmax
 
 _SLOPE_RIDGE = 0.1
 _CURVATURE_ROWS = 2000
 
 
 def fit(scores: np.ndarray, labels: np.ndarray, *, is_matrix: bool) -> dict[str, Any]:
+    """A class without rows keeps a weight and a bias of 0, which the ridge makes the others' average."""
+    k, present = scores.shape[1], np.unique(labels)
+    if len(present) == k:
+        return _fit(scores, labels, is_matrix)
+    weights, bias = np.zeros((k, k) if is_matrix else k), np.zeros(k)
+    if len(present) == 1:
+        found = {
+            "temperature": temperature.fit(scores, labels),
+            "smoothing": 1 / (len(labels) + 1),
+            "slopes": np.ones(3),
+        }
+    else:
+        found = _fit(*among_present(scores, labels), is_matrix)
+        weights[np.ix_(*[present] * weights.ndim)], bias[present] = found["weights"], found["bias"]
+    return found | {"weights": weights, "bias": bias}
+
+
+def _fit(scores: np.ndarray, labels: np.ndarray, is_matrix: bool) -> dict[str, Any]:
     from mitjax.calibration.fitting import minimize_nll  # A saved calibrator is applied without JAX.
 
     n, k = scores.shape

@@ -16,6 +16,8 @@ from mitjax.text import percent, printable
 if TYPE_CHECKING:
     from mitjax.sweeps.outcomes import Outcome
 
+_SHOWN = ("accuracy", "calibrated_ece", "noise_floor")
+
 
 def _parser() -> argparse.ArgumentParser:
     example = "mitjax sweep --config=configs/digits.py --methods=erm,mit_a --seeds=0,1,2 --workdir=runs/grid"
@@ -87,10 +89,10 @@ def _table(outcomes: Sequence["Outcome"]) -> str:
     if not outcomes:
         return "This share has no runs."
     width = max(len(outcome.cell.name) for outcome in outcomes)
-    lines = [f"{'run':<{width}}   state        accuracy   calibrated ECE"]
+    lines = [f"{'run':<{width}}   state        accuracy   calibrated ECE   noise floor"]
     for cell, state, results, problem, _ in outcomes:
-        accuracy, ece = (percent((results or {}).get(key)) for key in ("accuracy", "calibrated_ece"))
-        lines.append(f"{cell.name:<{width}}   {state:<10}   {accuracy:>8}   {ece:>14}")
+        accuracy, ece, floor = (percent((results or {}).get(key)) for key in _SHOWN)
+        lines.append(f"{cell.name:<{width}}   {state:<10}   {accuracy:>8}   {ece:>14}   {floor:>11}")
         lines += [f"    {line}" for line in (problem or "").splitlines()]
     counts = collections.Counter(outcome.state for outcome in outcomes)
     return "\n".join([*lines, "", ", ".join(f"{count} {state}" for state, count in counts.items())])

@@ -97,6 +97,11 @@ def find_preset(name: str) -> Preset:
     return PRESETS[name]
 
 
+def own_method(name: str) -> Callable[[Setting], Method] | None:
+    """The function that a user registered under this name, if any."""
+    return None if PRESETS[name] is BUILT_IN_PRESETS.get(name) else PRESETS[name].build
+
+
 def _declared(name: str, default: Any) -> Option:
     if not is_option(f"method.{name}") or name in (field.name for field in dataclasses.fields(Setting)):
         raise UserError(f"An option cannot be named {name!r}, which mitjax uses. Give it another name.")

@@ -14,7 +14,14 @@ from mitjax.predictions import columns, kinds, names, values
 from mitjax.predictions.columns import Group
 from mitjax.predictions.kinds import LOGITS, PROBABILITIES
 from mitjax.predictions.question import Hints, Question, Reading, as_flag
-from mitjax.predictions.readings import PIPELINE_NOTE, every_class, one_score, pipeline_label, tells_mistakes
+from mitjax.predictions.readings import (
+    PIPELINE_NOTE,
+    every_class,
+    first_of_ranked,
+    one_score,
+    pipeline_label,
+    tells_mistakes,
+)
 from mitjax.predictions.sheet import Column
 from mitjax.text import shortlist
 
@@ -29,6 +36,11 @@ def choose_reading(question: Question) -> Reading:
     sheet, hints = question.sheet, question.hints
     if not sheet.has_names and not sheet.is_table:  # A bare array has no columns to name.
         question = replace(question, hints=Hints(hints.kind, hints.classes, positive=hints.positive))
+    if not (hints.score_columns or hints.is_single) and (first := first_of_ranked(question)):
+        score, prediction = (column.name for column in first)
+        question = replace(
+            question, hints=replace(hints, score_columns=[score], prediction_column=prediction)
+        )
     readings = _readings(question)
     if not readings:
         raise UserError(_why_none(question))

@@ -1,6 +1,7 @@
 """The readings that a group of scores allows: a score for each class, or one column of scores."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -29,9 +30,6 @@ def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
     # Any columns of numbers pass for logits, so those without the name of a score may be features.
     is_open = bool(group[1:]) and not is_told and question.sheet.has_names
     is_guess = bool(group[1:]) and not is_told and question.name(group[0]).kind is None
-    if ranked := _top_of_ranked(question, reading):
-        yield ranked
-        return
     for each in _by_name_or_position(question, with_classes(question, reading)):
         explained = _share_explained(question, each) if is_guess or is_open else 1
         # Predictions of two classes may come from any threshold.
@@ -49,23 +47,36 @@ def every_class(question: Question, reading: Reading) -> Iterator[Reading]:
         )
 
 
-def _top_of_ranked(question: Question, reading: Reading) -> Reading | None:
-    """In a table of the k likeliest classes, the scores fall along every row, whatever is predicted."""
-    group, label = reading.scores, question.label
-    if label is None or not group[1:] or max(len(group), len(question.seen)) < 3:
-        return None
-    if len(label) < 5 or not (np.diff(columns.matrix(group).astype(np.float64)) <= 0).all():
-        return None
-    others = [column for column in question.free if column not in group and columns.width(column) == 1]
-    found = columns.named(others, names.PREDICTED) or columns.like(label, others)
-    if not found or len(columns.classes_in(found[0])) < 2:
-        return None
-    if _is_logit(question, group[0]):
-        raise UserError(_TOP_LOGIT)
-    return _top(replace(reading, scores=group[:1]), found[0]).doubted(
-        "The predicted labels are mostly not those of the highest score, which always comes first. So the "
-        "columns hold the likeliest classes in their rank, and only the first can be used."
-    )
+def first_of_ranked(question: Question) -> tuple[Column, Column] | None:
+    """In a table of the k likeliest classes, such as `pred_1, prob_1, pred_2, …`, the first score and class.
+
+    Its scores fall along every row, though the predicted class varies.
+    """
+    families: dict[str, dict[int, Column]] = defaultdict(dict)
+    for column in question.free if question.sheet.is_table and question.sheet.has_names else ():
+        if (found := re.fullmatch(r"(\D*)(\d{1,3})(\D*)", column.name)) and columns.width(column) == 1:
+            families[f"{found[1]} {found[3]}"][int(found[2])] = column
+    groups = [[family[rank] for rank in sorted(family)] for family in families.values() if len(family) > 1]
+    scores = [group for group in groups if columns.is_measured(group[0]) and _fall_along_rows(group)]
+    classes = [group[0] for group in groups if _hold_ranked_classes(group)]
+    if not classes and scores and len(scores[0]) > 2:
+        classes = [c for c in columns.named(question.free, names.PREDICTED) if len(columns.classes_in(c)) > 1]
+    scores.sort(key=lambda group: question.name(group[0]).kind == LOGITS)
+    return (scores[0][0], classes[0]) if scores and classes else None
+
+
+def _fall_along_rows(group: Group) -> bool:
+    is_numeric = len(group[0]) >= 5 and all(map(columns.is_numeric, group))
+    return is_numeric and not (np.diff(columns.matrix(group).astype(np.float64)) > 0).any()
+
+
+def _hold_ranked_classes(group: Group) -> bool:
+    """Two columns that are one-hot count the classes from 0, and ranks count from 1."""
+    if any(map(columns.fractions, group)) or len(first := columns.classes_in(group[0])) < 2:
+        return False
+    second = columns.classes_in(group[1])
+    is_one_hot = len(first + second) == 2 and "1" not in group[0].name
+    return bool(first.keys() & second) and not is_one_hot and not (group[0].texts() == group[1].texts()).any()
 
 
 def _is_unlike_logits(question: Question, reading: Reading) -> bool:

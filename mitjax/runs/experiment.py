@@ -28,7 +28,7 @@ from mitjax.runs.final_config import checked, derive_from_data, derive_from_mode
 from mitjax.runs.first_weights import is_run, loader
 from mitjax.runs.fold_logits import FoldLogits, fold_caveats
 from mitjax.runs.folder import RunFolder
-from mitjax.runs.identity import PACING_KEYS, default_workdir, describe, identity, inspect_folder
+from mitjax.runs.identity import PACING_KEYS, assume_code, default_workdir, describe, identity, inspect_folder
 from mitjax.runs.records import library_versions, write_logs, write_results
 from mitjax.runs.stored import StoredRun, is_released, stored_decoding, stored_lineage
 from mitjax.runs.trained import Run
@@ -151,6 +151,7 @@ def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices:
     stored_dtype = hosts.on_leader(lambda: folder.read_config()["dtype"] if folder.holds_run() else None)
     config.dtype = config.dtype or stored_dtype or devices.default_dtype()
     is_finished = hosts.on_leader(inspect_folder, folder, describe(config, dataset))
+    hosts.on_leader(assume_code, folder, config.to_dict())
     has_weights = hosts.on_leader(_resumed_config, folder) is not None
     return Experiment(
         FrozenConfigDict(config), dataset, history, folder, workdir is not None, has_weights, is_finished

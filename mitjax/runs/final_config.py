@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mitjax import console
+from mitjax.config import live_code
 from mitjax.config.defaults import OWN_DATA, default_config, flatten, validate, with_defaults
 from mitjax.config.loader import LoadedConfig, Origin
 from mitjax.config.options import options_of, unknown_option
@@ -17,14 +18,15 @@ from mitjax.data.splits import Dataset
 from mitjax.data.store import SizeRange
 from mitjax.errors import UserError, unknown
 from mitjax.methods.lambdas import check_lambda_settings
-from mitjax.methods.presets import BUILT_IN_PRESETS, METHOD_KEYS, PRESETS, find_preset
+from mitjax.methods.presets import BUILT_IN_PRESETS, METHOD_KEYS, PRESETS, find_preset, own_method
 from mitjax.models import hub, user_models
 from mitjax.models.catalogue import NETWORKS, check_fits_in_memory, family_of
 from mitjax.models.family import Keys
 from mitjax.models.pretrained import keys_without_download, read_pretrained
 from mitjax.runs.first_weights import SourceRun, is_run
+from mitjax.runs.identity import CODE_KEYS, TITLES
 from mitjax.training.features import has_fixed_features
-from mitjax.training.optimizers import OPTIMIZERS, SCHEDULES, check_optimizer
+from mitjax.training.optimizers import OPTIMIZERS, SCHEDULES, check_optimizer, own_optimizer
 from mitjax.training.trainer import fewest_training_images
 
 _NORMALISATION = ("data.mean", "data.std")
@@ -57,6 +59,9 @@ def checked(given: ConfigDict) -> ConfigDict:
     _apply_preset(config.method)
     _settle_method_options(config)
     _settle_model_options(config)
+    own_code = own_method(config.method.name), own_optimizer(config.optimizer)
+    for key, code in zip(CODE_KEYS, own_code, strict=True):
+        _set_fingerprint(config, key, code and live_code.fingerprint(code))
     if config.optimizer:
         check_optimizer(config)
     if origin.values:  # A checked config has been warned about.
@@ -192,7 +197,7 @@ def derive_from_model(config: ConfigDict, resumed: Mapping[str, Any] | None = No
     elif model.freeze and not model.function:
         console.warn("model.freeze without model.pretrained trains a head on a random network.")
     if fingerprints:
-        _set_fingerprint(model, "+".join(fingerprints))
+        _set_fingerprint(config, "model.fingerprint", "+".join(fingerprints))
     _settle_network(config)
 
 
@@ -331,13 +336,13 @@ def _fill(config: ConfigDict, choices: Mapping[str, Any]) -> dict[str, Any]:
     return chosen
 
 
-def _set_fingerprint(model: ConfigDict, found: str) -> None:
-    if model.fingerprint not in (None, found):
+def _set_fingerprint(config: ConfigDict, key: str, found: str | None) -> None:
+    if (pinned := flatten(config)[key]) not in (None, found):
         raise UserError(
-            f"{model.pretrained or model.function} has the fingerprint {found}, not {model.fingerprint}. "
-            "Give the file that you pinned, or leave model.fingerprint out."
+            f"{key} pins {TITLES[key]} to {pinned}, and it is now {found}. Give what you pinned, or leave "
+            f"{key} out. In a sweep, the code was edited after the start: run the sweep again."
         )
-    model.fingerprint = found
+    config.update_from_flattened_dict({key: found})
 
 
 def _announce(config: ConfigDict, origin: str, chosen: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A run's identity: its config and its data's fingerprint, without paths or checkpoint frequency."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -8,9 +9,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from mitjax import console
 from mitjax.config.defaults import default_config, flatten, is_option
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
+from mitjax.run_files import ASSUMED_CODE
 from mitjax.runs.folder import RunFolder
 
 # They say how a run is made, and not what it is.
@@ -19,9 +22,13 @@ PACING_KEYS = ("checkpoint_every_steps", "validate_every_epochs", "steps_per_cal
 INCIDENTAL_KEYS = frozenset(
     {"format_version", *PACING_KEYS, "data.path", "data.cache_dir", "model.pretrained", "model.function"}
 )
-_TITLES = {
+# The releases did not record these.
+CODE_KEYS = ("method.fingerprint", "optimizer_fingerprint")
+TITLES = {
     "data_summary.fingerprint": "the data (its fingerprint)",
     "model.fingerprint": "the content of model.pretrained or model.function (its fingerprint)",
+    "method.fingerprint": "the code of your method (its fingerprint)",
+    "optimizer_fingerprint": "the code of your optimiser (its fingerprint)",
     "method.origin": "whose preset it is (None: your own)",
 }
 _NOT_SET = "not set"
@@ -53,8 +60,41 @@ def describe(config: ConfigDict, dataset: Dataset) -> dict[str, Any]:
 
 
 def default_workdir(description: Mapping[str, Any]) -> str:
+    """That of a released run, if there is one whose code may be this."""
+    values = identity(description)
+    if any(map(values.get, CODE_KEYS)):
+        released = RunFolder(_workdir(values | dict.fromkeys(CODE_KEYS)))
+        if released.holds_run() and all(code == values[key] for key, code in code_in(released).items()):
+            return str(released)
+    return _workdir(values)
+
+
+def code_in(folder: RunFolder) -> dict[str, str]:
+    """The fingerprints of the user's method and optimiser in that run, where they are known."""
+    values = flatten(folder.read_config()) | (
+        folder.read_json(ASSUMED_CODE) if folder.holds(ASSUMED_CODE) else {}
+    )
+    return {key: values[key] for key in CODE_KEYS if values.get(key)}
+
+
+def assume_code(folder: RunFolder, description: Mapping[str, Any]) -> None:
+    """A released run is taken to have the code with which it is first met, so that later edits are noticed.
+
+    That stays out of its identity, so a report never averages it with runs whose code is known.
+    """
+    code = {key: value for key, value in identity(description).items() if key in CODE_KEYS and value}
+    if code and folder.holds_run() and not code_in(folder):
+        console.warn(
+            f"An earlier mitjax began the run in {folder}, and kept no record of the code of your method or "
+            "optimiser. If you have edited that since, give another --workdir."
+        )
+        with contextlib.suppress(OSError):  # A finished run may be read-only.
+            folder.write_json(ASSUMED_CODE, code)
+
+
+def _workdir(values: Mapping[str, Any]) -> str:
     """Hashes only what differs from the defaults, so that a new config key moves no run."""
-    values, defaults = identity(description), flatten(default_config())
+    defaults = flatten(default_config())
     changed = {key: value for key, value in values.items() if is_option(key) or value != defaults.get(key)}
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     name = "-".join(values[key] for key in ("data.name", "model.name", "method.name"))
@@ -70,12 +110,13 @@ def inspect_folder(folder: RunFolder, description: Mapping[str, Any], is_complet
         folder.check_free()
         return False
     stored, wanted = identity(folder.read_config()), identity(description)
+    stored |= {key: wanted[key] for key in CODE_KEYS} | code_in(folder)
     options = dict.fromkeys(filter(is_option, stored | wanted), _NOT_SET)
     stored, wanted = options | stored, options | wanted
     # These are final before any data is read, so None is their value.
     final = {key for key in wanted if key in options or key.startswith("method.")}
     differences = [
-        f"  {_TITLES.get(key, key)}: {stored.get(key)} there, {value} here"
+        f"  {TITLES.get(key, key)}: {stored.get(key)} there, {value} here"
         for key, value in wanted.items()
         if stored.get(key) != value and (is_complete or value is not None or key in final)
     ]

@@ -94,7 +94,8 @@ def write_results(
     }
     doubts = [each.text for each in dataset.caveats if each.of_validation]
     results = about_the_run | assessment.figures_json() | {"validation_warnings": doubts}
-    provenance = Provenance(StoredRun(folder, results).origin, doubts)
+    stored = StoredRun(folder, results)
+    provenance = Provenance(stored.origin, stored.validation_warnings)
     write_logits(archive := io.BytesIO(), dataset.class_names, splits, provenance)
     folder.write(LOGITS, archive.getvalue())
     folder.write_json(RESULTS, results)  # Last, since it marks the run as finished.

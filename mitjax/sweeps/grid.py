@@ -13,11 +13,15 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from mitjax import console
+from mitjax.buckets import names_in
 from mitjax.config.defaults import flatten, validate
 from mitjax.config.loader import apply_override, load_config, split_spec
+from mitjax.config.user_code import Function
 from mitjax.errors import UserError
 from mitjax.methods.presets import BUILT_IN_PRESETS, PAPER_PRESETS
 from mitjax.runs.final_config import checked
+from mitjax.runs.folder import RunFolder
+from mitjax.runs.identity import CODE_KEYS, code_in
 
 _FLAGS = {"model.name": "--backbones", "method.name": "--methods", "seed": "--seeds"}
 _METHOD_GROUPS = {"paper": PAPER_PRESETS, "all": tuple(BUILT_IN_PRESETS)}
@@ -98,6 +102,7 @@ def _expand(grid: Grid) -> list[Cell]:
             raise UserError(f"{key} is both swept and set by --config.{key}. Drop one of the two.")
     varied = {key: values for key, values in axes.items() if key not in _FLAGS}
     cells: dict[str, Cell] = {}
+    root = grid.workdir.rstrip("/")
     for backbone, method in itertools.product(axes.get("model.name", [""]), methods):
         shared = {**overrides, "model.name": backbone} if backbone else dict(overrides)
         plain: dict[str, Any] = {}
@@ -108,13 +113,38 @@ def _expand(grid: Grid) -> list[Cell]:
             # A value that changes nothing is not in the name, so ERM runs once in a sweep over α.
             values = {key: flatten(model).get(key, ...) for key in varied}
             changes = {key: value for key, value in values.items() if value != plain.get(key, ...)}
+            folder = _name(PurePath(file).stem, model, changes)
+            if _holds_other_code(f"{root}/{folder}", code := _code_of(model)):
+                folder += f",code={hashlib.sha256(str(code).encode()).hexdigest()[:8]}"
             for seed in axes.get("seed", [str(model.seed)]):
                 config = copy.deepcopy(model)
                 apply_override(config, "seed", seed)
                 validate(config)
-                name = _name(PurePath(file).stem, config, changes)
-                cells.setdefault(name, Cell(name, f"{grid.workdir.rstrip('/')}/{name}", config))
+                name = f"{folder}/seed{config.seed}"
+                cells.setdefault(name, Cell(name, f"{root}/{name}", config))
     return list(cells.values())
+
+
+def _code_of(config: ConfigDict) -> dict[str, str]:
+    values = flatten(config)
+    code = {key: values[key] for key in CODE_KEYS if values[key]}
+    if config.model.function:
+        with contextlib.suppress(OSError):  # Training will name the missing file.
+            code["model"] = Function.parse(config.model.function).fingerprint()
+    return code
+
+
+def _holds_other_code(path: str, code: Mapping[str, str]) -> bool:
+    """Whether any seed in that folder was trained before an edit. New seeds must not join it."""
+    with contextlib.suppress(OSError, UserError):  # The cell's own run will say what is wrong there.
+        for name in names_in(RunFolder(path).path) if code else ():
+            if name.startswith("seed") and (folder := RunFolder(f"{path}/{name}")).holds_run():
+                found, stored = code_in(folder), flatten(folder.read_config())
+                if stored.get("model.function"):  # The hash of any pretrained weights follows the code's.
+                    found["model"] = stored["model.fingerprint"].partition("+")[0]
+                if any(found.get(key, ours) != ours for key, ours in code.items()):
+                    return True
+    return False
 
 
 def take_share(cells: Sequence[Cell], share: str) -> list[Cell]:
@@ -142,4 +172,4 @@ def _name(recipe: str, config: ConfigDict, changes: Mapping[str, Any]) -> str:
         return f"{part[:_LONGEST_NAME]}-{hashlib.sha256(part.encode()).hexdigest()[:8]}"
 
     method = ",".join([config.method.name, *(f"{key}={text(changes[key])}" for key in sorted(changes))])
-    return "/".join(map(safe, [recipe, config.model.name or "pretrained", method, f"seed{config.seed}"]))
+    return "/".join(map(safe, [recipe, config.model.name or "pretrained", method]))

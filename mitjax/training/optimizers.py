@@ -96,6 +96,11 @@ def register_optimizer(
     OPTIMIZERS[name] = Optimizer(build, keys)
 
 
+def own_optimizer(name: str | None) -> Optimizer | None:
+    """The one that a user registered under this name, if any."""
+    return None if name is None or name in _BUILT_IN else OPTIMIZERS[name]
+
+
 def check_optimizer(config: ConfigDict) -> None:
     """Builds it once before any data is read, unless it takes a key that only the data can fill."""
     if all(config[key] is not None for key in OPTIMIZERS[config.optimizer].options):

@@ -85,6 +85,15 @@ def test_a_table_keeps_its_ids_and_class_names_in_any_order_of_columns(run):
     assert [row["prediction"].lstrip("'") for row in rows] == NAMES[LOGITS[:3].argmax(axis=1)].tolist()
 
 
+def test_saved_probabilities_keep_their_class_names(run):
+    for name, logits, labels in (("val", VAL, VAL_LABELS), ("test", LOGITS, LABELS)):
+        table(logits).assign(label=NAMES[labels]).to_csv(f"{name}.csv", index=False)
+    summary = json.loads(run("calibrate test.csv --val val.csv --save-probabilities p.csv --json").out)
+    again = mitjax.calibration_report("p.csv")
+    assert [each["name"] for each in again["classes"]] == list(NAMES)
+    assert again["nll"] == approx(summary["calibrated_nll"], abs=1e-6)
+
+
 def test_one_column_of_probabilities_is_mended_by_a_bias():
     logits, labels, val, val_labels = rare_positives().values()
     scores, val_scores = softmax(logits, axis=1)[:, 1], softmax(val, axis=1)[:, 1]

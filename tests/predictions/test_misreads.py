@@ -1,5 +1,9 @@
 """Ordinary files that invite a wrong reading. Each is read rightly, or refused with its cause."""
 
+import argparse
+import re
+import shlex
+
 import jax
 import numpy as np
 import pandas as pd
@@ -7,6 +11,7 @@ import pytest
 from pytest import approx
 
 import mitjax
+from mitjax.commands.prediction_flags import add_hint_options, hint_keywords
 from mitjax.errors import UserError
 from mitjax.predictions.question import Hints
 from mitjax.predictions.reader import load
@@ -80,15 +85,61 @@ def test_the_right_columns_are_read(csv, columns, expected):
         ({"height": 170 + NOISE[:, 0], "girth": 70 + NOISE[:, 1], "label": Y2}, "one model's logits"),
         ({"true_label": Y3 + 1, "pred": PRED3, "confidence": TOP3}, "count from 1"),
         ({"actual": MAIL[Y2], "predicted": MOODS[PRED2], "confidence": TOP2}, "spelled like"),
-        (
-            each("prob_{}", -np.sort(-P3), [1, 2, 3]) | {"label": Y3, "pred": PRED3},
-            "not those of the highest",
-        ),
+        (each("prob_{}", P3[:, ::-1]) | {"label": Y3, "pred": (PRED3 + 1) % 3}, "not those of the highest"),
     ],
 )
 def test_a_doubtful_file_is_refused(csv, columns, cause):
     with pytest.raises(UserError, match=cause):
         load(csv(columns))
+
+
+@pytest.mark.parametrize("name", ["sample_weight", "Weight", "w", "count"])
+def test_weights_are_refused_with_the_flag_that_goes_on_without_them(csv, name):
+    weights = {name: 1 + 19 * Y2}
+    with pytest.raises(UserError, match=rf"(?s)'{name}' may hold weights.*--score-columns prob$"):
+        load(path := csv({"prob": P, "label": Y2} | weights))
+    assert name in load(path, hints=Hints(score_columns=["prob"])).warnings[0]
+    with pytest.raises(UserError, match=r"--label-column label$"):
+        load(P, csv({"label": Y2} | weights))
+    model = load(csv({"prob": P, "label": Y2, name: 1, "birth_weight": NUMBERS % 7}))
+    assert model.assumed[0].endswith(f"Not used: '{name}', 'birth_weight'.")
+
+
+RANKS, FALLING = np.argsort(-P3), -np.sort(-P3)
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"label": Y2, "pred": PRED2, "confidence": UNIFORM, "y_prob": P}, BINARY),
+        ({"label": Y2, "pred": PRED2, "confidence": (1 + UNIFORM) / 2, "score": P}, BINARY),
+        ({"label": Y2, "pred": PRED2, "confidence": (1 + UNIFORM) / 2, "xgb": P}, BINARY),
+        ({"label": Y3, "pred": PRED3, "confidence": (1 + UNIFORM) / 2, "score": TOP3}, THREE),
+        ({"label": Y3} | each("pred_{}", RANKS, "123") | each("prob_{}", FALLING, "123"), THREE),
+        ({"label": Y3, "pred": PRED3} | each("prob_{}", FALLING, "123"), THREE),
+        ({"label": Y3} | each("class{}", RANKS, "12") | each("score{}", FALLING, "12"), THREE),
+        ({"y": TREES[Y3]} | each("top{}", TREES[RANKS], "123") | each("p{}", FALLING, "123"), THREE),
+        ({"label": Y3} | each("top{}_class", RANKS, "12") | each("top{}_prob", FALLING, "12"), THREE),
+        ({"true_label": Y3} | each("label_{}", RANKS, "123") | each("score_{}", FALLING, "123"), THREE),
+        ({"label": Y3} | each("top_{}", RANKS, "123") | each("top_{}_conf", FALLING, "123"), THREE),
+    ],
+)
+def test_a_feature_called_confidence_and_a_table_of_the_top_classes_are_not_misread(csv, columns, expected):
+    try:
+        found = [load(path := csv(columns))]
+    except UserError as refusal:
+        add_hint_options(parser := argparse.ArgumentParser())
+        lines = [shlex.split(line) for line in re.findall(r"\n    (--.*)", str(refusal))]
+        found = [load(path, hints=Hints(**hint_keywords(parser.parse_args(line)))) for line in lines]
+        found = [model for model in found if "scores in 'confidence'" not in model.assumed[0]]
+    assert found
+    for model in found:
+        assert_reads(model, expected)
+
+
+def test_the_column_of_groups_is_no_score_and_no_weight(csv):
+    model = load(csv({"label": Y2, "prob": P, "count": np.where(Y2, 7.0, np.nan)}), by="count")
+    assert model.groups.tolist() == np.where(Y2, "7", "").tolist()
 
 
 def test_listed_classes_settle_labels_that_count_from_one(csv):

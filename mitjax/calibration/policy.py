@@ -132,7 +132,7 @@ def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
 
 
 def _sparing_rows(policy: Policy, fitting: Predictions, max_error: float) -> Policy:
-    """A calibrator that can overfit halves the rows that test a threshold. `auto`'s must be worth that."""
+    """A calibrator that can overfit halves the rows that test a threshold. `auto`'s must be well worth that."""
     if not (policy.ranking and CALIBRATORS[policy.method].can_overfit):
         return policy
     losses = policy.ranking.losses
@@ -142,7 +142,7 @@ def _sparing_rows(policy: Policy, fitting: Predictions, max_error: float) -> Pol
         abstention.rows_needed(fitting.calibrated_rows(each.log_probabilities, 1), max_error) or math.inf
         for each in (policy, plain)
     )
-    return policy if 2 * needs <= plain_needs else plain
+    return policy if 4 * needs <= plain_needs else plain
 
 
 def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[str]) -> list[str]:

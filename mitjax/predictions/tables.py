@@ -222,7 +222,9 @@ def _parsed(body: _Body, may_be_scores: Sequence[bool]) -> pa.Table:
 def _separator(lines: list[str], is_heading: Callable[[str], bool]) -> str:
     """CleverCSV is shown the header and some later rows. Titles would mislead it."""
     earlier, later = lines[: len(lines) // 2], lines[len(lines) // 2 :][-10:]
-    header = [line for line in earlier if any(map(is_heading, re.findall(r"\b[^\W\d]\w*", line)))][-1:]
+    # A row may have a heading's word too, as in `images/1.jpg`, but seldom as many as the header.
+    known = {line: min(2, sum(map(is_heading, re.findall(r"\b[^\W\d]\w*", line)))) for line in earlier}
+    header = sorted(filter(known.get, earlier), key=known.__getitem__)[-1:]
     if _is_a_list(header, later):
         return _NO_SEPARATOR
     sample = _COMMA_IN_A_NUMBER.sub(r"\1.", _squeezed("".join(header + later), " "))
@@ -253,7 +255,9 @@ def _find_header(rows: list[list[str]], is_heading: Callable[[str], bool]) -> tu
         counts = cells == list(map(str, range(len(cells)))) and (width > 2 or _has_fraction(rows[-1]))
         is_data = _has_fraction(cells) or (len(numbers) >= usual and not counts)
         start = index if start is None and is_data else start
-        if not _has_fraction(cells) and (start is None or (known and (index == start or not is_data))):
+        # In a table of text alone, a title looks like data. Two known headings then mark the header.
+        is_headed = known and (index == start or not is_data or (known > 1 and not usual))
+        if not _has_fraction(cells) and (start is None or is_headed):
             candidates.append((known, len(cells), index))
     if not candidates:
         return [], start or 0

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import hypothesis
@@ -204,6 +205,7 @@ def test_a_users_preset_wins_over_a_rival_and_their_runs_stay_apart(capsys):
     mitjax.register_preset("cutmix", print, alpha=1.0)
     assert presets.find_preset("cutmix").build is print
     assert state() == "unfinished"
+    shutil.copytree("grid/digits/resnet18/cutmix/seed0", default_workdir(released))
     assert default_workdir(settled("configs/digits.py:cutmix").to_dict()) == default_workdir(released)
 
     mitjax.register_preset("cutmix", print, alpha=1.0, probability=0.5)

@@ -7,8 +7,9 @@ from mitjax.calibration.predictions import Predictions
 _COMPARED_CLASSES = 64
 _FEWEST_DISTINCT, _LEAST_REPEATS = 10, 0.05
 _MOST_CONFLICTS = 0.05
-# Ties show in mistakes that share their scores with other labels, and in scores that are one step apart.
-_MOST_MIXED, _MOST_NEIGHBOURS = 0.2, 0.1
+# Ties show in mistakes that share their scores with other labels. Where mistakes are too few to
+# tell, they show in scores that are one step apart.
+_MOST_MIXED, _MISTAKES_THAT_TELL, _MOST_NEIGHBOURS = 0.2, 10, 0.1
 
 
 def without_copies(rows: Predictions, ids: np.ndarray | None) -> Predictions:
@@ -37,14 +38,13 @@ def _first_of_each_score(rows: Predictions) -> np.ndarray | slice:
         return slice(None)
     is_unsure = rows.confidence[firsts] <= np.median(rows.confidence[firsts])
     unsure, repeats = firsts[is_unsure], sizes[is_unsure]
-    conflicting = np.unique(members[rows.labels != rows.labels[firsts][members]])
-    mistaken = np.unique(members[~rows.correct & (sizes[members] > 1)])
-    ranked = np.sort(gaps[unsure])
+    mixed = is_unsure[np.unique(members[rows.labels != rows.labels[firsts][members]])].sum()
+    mistaken = is_unsure[np.unique(members[~rows.correct & (sizes[members] > 1)])].sum()
+    is_coarse = _lie_on_a_grid(rows.confidence[unsure]) or _lie_on_a_grid(np.sort(gaps[unsure]) @ weights)
     if (
         np.sum(repeats > 1) < max(3, _LEAST_REPEATS * len(repeats))
-        or is_unsure[conflicting].sum() > _MOST_MIXED * is_unsure[mistaken].sum()
-        or _lie_on_a_grid(ranked @ weights)
-        or _lie_on_a_grid(np.exp(ranked) @ weights * rows.confidence[unsure])
+        or mixed > _MOST_MIXED * mistaken
+        or (is_coarse and mistaken < _MISTAKES_THAT_TELL)
     ):
         return slice(None)
     # A group that is larger than any of the copies is a tie of several rows, each with its copies.

@@ -132,7 +132,7 @@ def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
 
 
 def _sparing_rows(policy: Policy, fitting: Predictions, max_error: float) -> Policy:
-    """A calibrator that can overfit halves the rows that test a threshold. `auto`'s must be well worth that."""
+    """A calibrator that can overfit halves the rows that test a threshold. `auto`'s must be worth that."""
     if not (policy.ranking and CALIBRATORS[policy.method].can_overfit):
         return policy
     losses = policy.ranking.losses

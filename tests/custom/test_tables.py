@@ -127,7 +127,7 @@ def test_a_run_follows_the_content_of_the_table(tmp_path):
 
 def test_evaluating_takes_the_test_split_and_the_columns_of_the_run(root):
     file = written(root, "scan,a,b,split\n001,x,1,train\n002,x,1.0,test\n010,x,2,test\n", "all.csv")
-    data = {"file_column": "scan", "label_column": "b", "image_folder": str(root / "train")}
+    data = {"file_column": "scan", "group_column": "a", "image_folder": str(root / "train")}
     file.write_text(file.read_text().replace("\n0", "\ntrain/0"))
     found = open_set(file, ["01", "02"], NEWEST, root / "scratch", is_labelled=True, data=data)
     assert (found.split, found.ids, found.classes) == (

@@ -92,7 +92,7 @@ def find_part(table: Path, keys: TableKeys, known: Sequence[str] | None) -> Foun
     `keys` are those of the model's run, and count where they fit this table.
     """
     sheet = _open(table, keys)
-    own = [key if key and _named(sheet, key) else None for key in (keys.file_column, keys.label_column)]
+    own = [key if key and _named(sheet, key) else None for key in keys[:3]]
     rows, warnings = _rows(table, sheet, TableKeys(*own), needs_labels=known is not None), list[str]()
     if known is not None:
         rows, warnings = _labelled(rows)
@@ -101,7 +101,7 @@ def find_part(table: Path, keys: TableKeys, known: Sequence[str] | None) -> Foun
         spelled = {label: label if index is None else known[index] for label, index in indices.items()}
         rows = [row._replace(label=spelled[row.label]) for row in rows]
     split = best_split({row.split or "train" for row in rows})
-    rows = [row for row in rows if row.split not in _SPLITS or row.split == split]
+    rows = [row._replace(group=None) for row in rows if row.split not in _SPLITS or row.split == split]
     others = [user_path(keys.image_folder).absolute()] if keys.image_folder else []
     return _found(table, sheet, rows, table.absolute().parent, others, warnings, known is not None)
 

@@ -1,7 +1,7 @@
 """What 400 photos, a frozen DINOv2 and five folds can promise, over many draws of the photos.
 
     python benchmarks/few_photos.py promises features.npz --images PHOTOS    # needs thousands of photos
-    python benchmarks/few_photos.py other features.npz --images PHOTOS       # needs 50 classes or more
+    python benchmarks/few_photos.py other features.npz --images PHOTOS       # needs about 100 classes
 
 The features of --images are computed once, and kept in the first file. Each trial draws 400 photos, of which
 320 lie outside the test split. It trains the heads as a run does, with its folds, batches, recipe and
@@ -30,7 +30,7 @@ from mitjax.training.optimizers import make_optimizer, make_schedule
 
 WEIGHTS, PHOTOS, TRAINED, FOLDS = "facebook/dinov2-small", 400, 320, 5
 COVERAGE, MAX_ERRORS = 0.9, (0.05, 0.1, 0.2)
-KNOWN_CLASSES, OTHER_PHOTOS = 15, (0, 40, 100)
+KNOWN_CLASSES, OTHER_PHOTOS, OTHER_KINDS = 15, 80, (0, 5, 40)
 
 
 def save_features(images: str, size: int, file: Path) -> None:
@@ -123,36 +123,36 @@ def promises(features: np.ndarray, labels: np.ndarray, seeds: range) -> None:
 
 
 def other(features: np.ndarray, labels: np.ndarray, seeds: range) -> None:
-    """Half of the remaining classes give the "other" photos, and the rest are never seen.
+    """Some of the remaining classes give the "other" photos, and the last ones are never seen.
 
-    A stricter threshold would stop unknown photos too, so the last column has one that stops as many known.
+    A stricter threshold stops unknown photos too. In brackets is one that stops as many of the known.
     """
     plain, with_other, trials = Heads(KNOWN_CLASSES), Heads(KNOWN_CLASSES + 1), []
     for seed in seeds:
         rng = np.random.default_rng(seed)
-        ranks = rng.permutation(labels.max() + 1)[labels]
-        kinds = np.digitize(ranks, [KNOWN_CLASSES, (KNOWN_CLASSES + labels.max() + 1) // 2])
-        known, others, unknown = (rng.permutation(np.flatnonzero(kinds == kind)) for kind in range(3))
-        figures, confidences = [], []
-        for count in OTHER_PHOTOS:
-            num_others = count * TRAINED // PHOTOS
-            drawn = np.concatenate([known[: TRAINED - num_others], others[:num_others]])
+        order = rng.permutation(len(labels))
+        ranks, pool = rng.permutation(labels.max() + 1)[labels[order]], features[order]
+        known, never_seen = np.flatnonzero(ranks < KNOWN_CLASSES), ranks >= KNOWN_CLASSES + max(OTHER_KINDS)
+        figures, unaided = [], None
+        for kinds in OTHER_KINDS:
+            others = np.flatnonzero((ranks >= KNOWN_CLASSES) & (ranks < KNOWN_CLASSES + kinds))
+            count = OTHER_PHOTOS * TRAINED // PHOTOS if kinds else 0
+            drawn = np.concatenate([known[: TRAINED - count], others[:count]])
             given = np.minimum(ranks[drawn], KNOWN_CLASSES)
-            logits, served = (with_other if count else plain).train(features[drawn], given, seed)
+            logits, served = (with_other if kinds else plain).train(pool[drawn], given, seed)
             policy = fit_policy(from_logits(logits, given), PolicyOptions(max_error=0.2))
-            judged = known[TRAINED:], others[num_others:], unknown
-            found = [probabilities_of(policy, served, features[rows]) for rows in judged]
-            named = [
-                np.mean(policy.accept_rule.accepts(p.max(1)) & (p.argmax(1) < KNOWN_CLASSES)) for p in found
-            ]
-            confidences = confidences or [p.max(1) for p in found]
-            figures.append([*named, np.mean(confidences[2] >= np.quantile(confidences[0], 1 - named[0]))])
+            found = probabilities_of(policy, served, pool)
+            named = policy.accept_rule.accepts(found.max(1)) & (found.argmax(1) < KNOWN_CLASSES)
+            unaided = found.max(1) if unaided is None else unaided
+            share = named[known[TRAINED:]].mean()
+            strict = unaided >= np.quantile(unaided[known[TRAINED:]], 1 - share)
+            strangers = others[count:] if kinds else never_seen, never_seen
+            figures.append([share, *(each[rows].mean() for rows in strangers for each in (named, strict))])
         trials.append(figures)
     print(f"{len(seeds)} trials. The share of photos that are accepted as one of the known classes:\n")
-    print('| "Other" photos | Known | Like the "other" ones | Never seen | By a threshold alone |')
-    print("| --- " * 5 + "|")
-    for count, row in zip(OTHER_PHOTOS, np.mean(trials, 0), strict=True):
-        print(f"| {count} | " + " | ".join(f"{value:.1%}" for value in row) + " |")
+    print('| Kinds in "other" | Known | Of those kinds | Of kinds never seen |\n' + "| --- " * 4 + "|")
+    for kinds, row in zip(OTHER_KINDS, np.mean(trials, 0), strict=True):
+        print("| {} | {:.0%} | {:.0%} ({:.0%}) | {:.0%} ({:.0%}) |".format(kinds, *row))
 
 
 def main() -> None:

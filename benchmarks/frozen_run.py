@@ -18,6 +18,7 @@ import numpy as np
 import mitjax
 from mitjax import console
 from mitjax.runs.experiment import run_experiment
+from mitjax.runs.trained import Run
 from mitjax.training import process
 from mitjax.training.trainer import TrainerCache
 
@@ -31,7 +32,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, float, Any]:
     return time.perf_counter() - clock, time.process_time() - cpu, result
 
 
-def forward_seconds(run: mitjax.Run, batch_size: int) -> tuple[float, float]:
+def forward_seconds(run: Run, batch_size: int) -> tuple[float, float]:
     """With the pixels in memory."""
     dataset = run.stored.dataset
     pixels = np.concatenate([split.images(slice(None)) for split in (dataset.train, dataset.test)])
@@ -56,7 +57,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
 
-        def train(name: str, changes: dict[str, Any]) -> mitjax.Run:
+        def train(name: str, changes: dict[str, Any]) -> Run:
             config = mitjax.load_config("configs/custom.py:erm", keys | changes)
             return run_experiment(config, f"{scratch}/{name}", hooks, make_trainer=trainers.build)
 

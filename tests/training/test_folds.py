@@ -114,10 +114,20 @@ def test_the_served_model_is_that_of_a_run_without_validation(whole, keys, tmp_p
     np.testing.assert_array_equal(*(run.stored.splits["test"].logits for run in (whole, plain)))
 
 
-def test_the_folds_share_one_compiled_step(keys, tmp_path, caplog):
+def test_only_the_first_fold_compiles(keys, tmp_path, caplog, monkeypatch):
+    without, counts = Trainer.without, []
+
+    def compiled_for_devices():
+        return sum(line.startswith("Compiling") and "NamedSharding" in line for line in caplog.messages)
+
+    def noted(*arguments):
+        counts.append(compiled_for_devices())
+        return without(*arguments)
+
+    monkeypatch.setattr(Trainer, "without", noted)
     with jax.log_compiles():
         train(tmp_path, keys)
-    assert sum("Compiling" in line and "train_steps" in line for line in caplog.messages) == 1
+    assert counts[0] < counts[1] == compiled_for_devices()
 
 
 @pytest.mark.parametrize(("steps", "place"), [(20, "in fold 2 of 3"), (58, r"of 18\.")])

@@ -21,14 +21,15 @@ from mitjax.images.decoding import Decoding
 SIGNATURE = np.dtype([("digest", "<u8"), ("thumbnail", thumbnails.THUMBNAIL)])
 MOST_COPIES = 32
 # The cache keeps what was found. Count this up with any change to the search.
-VERSION = 1
+VERSION = 3
 
 # Distances are between patterns of length 1, so unrelated images lie about 1.4 apart.
 _FARTHEST_COPY = 0.35
 # The last copy is nearer than this share of the way to the next image.
 _GAP = 0.6
-# Of more than two copies, a third are this near. A few pages of one form are not.
-_CORE = 0.08
+# Many copies have a close core, which a few pages of one form lack. So a quarter of them must be nearer than
+# the first number divided by their count, or than the second.
+_CORE, _SUREST_CORE = 0.8, 0.04
 # In cycles across the picture, doubled. Finer detail is mostly what a JPEG or a resize changes.
 _HIGHEST_FREQUENCY = 10
 # In levels of 255.
@@ -65,12 +66,31 @@ def read_signatures(images: ImageList, decoding: Decoding) -> np.ndarray:
 
 def find_originals(signatures: np.ndarray) -> np.ndarray:
     """A number for each image, which its copies share. The images' order changes only the numbers."""
-    _, firsts, distinct = np.unique(signatures["digest"], return_index=True, return_inverse=True)
-    one, other = (firsts[rows] for rows in _near_pairs(signatures["thumbnail"][firsts]))
-    return connected(len(signatures), (np.arange(len(signatures)), firsts[distinct]), (one, other))
+    pictures = signatures["thumbnail"]
+    _, firsts, alike = np.unique(thumbnail_keys(signatures), return_index=True, return_inverse=True)
+    parts = [_patterns(pictures["grey"][rows]) for rows in _chunks(firsts)]
+    patterns, noise = map(np.concatenate, zip(*parts, strict=True))
+    # A flat image has no pattern to go by. Only its own file is its copy.
+    has_pattern = noise < _FARTHEST_COPY
+    same = np.flatnonzero(has_pattern[alike])
+    near = firsts[has_pattern][_near_pairs(patterns[has_pattern], noise[has_pattern])]
+    near = np.hstack([some[:, _tones_agree(*pictures[some])] for some in _chunks(near)])
+    return connected(len(signatures), with_firsts(signatures["digest"]), (same, firsts[alike[same]]), near)
 
 
-def connected(count: int, *pairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+def thumbnail_keys(signatures: np.ndarray) -> np.ndarray:
+    """To sort and match them by. They stay the same in any lossless format."""
+    pictures = np.ascontiguousarray(signatures["thumbnail"])
+    return pictures.view(f"S{pictures.itemsize}")
+
+
+def with_firsts(values: np.ndarray | Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row, and the first row that has its value."""
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.arange(len(values)), firsts[inverse]
+
+
+def connected(count: int, *pairs: tuple[np.ndarray, np.ndarray] | np.ndarray) -> np.ndarray:
     """Numbers the sets of rows that these pairs of rows connect, in the order of their first rows."""
     from scipy.sparse import coo_array, csgraph  # Slow to import.
 
@@ -79,25 +99,21 @@ def connected(count: int, *pairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
 
 
-def _near_pairs(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    parts = [_patterns(pictures["grey"][start : start + _CHUNK]) for start in range(0, len(pictures), _CHUNK)]
-    patterns, noise = map(np.concatenate, zip(*parts, strict=True))
-    # A flat image has no pattern to go by. Only its own file is its copy.
-    rows = np.flatnonzero(noise < _FARTHEST_COPY)
-    if len(rows) < 3:
-        return rows[:0], rows[:0]
-    near, cosines = neighbours.nearest(patterns[rows], MOST_COPIES + 1)
-    distances = np.sqrt((2 - 2 * cosines).clip(0) + noise[rows, None] ** 2)
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(values, 1 + values.shape[-1] // _CHUNK, axis=-1)
+
+
+def _near_pairs(patterns: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """As two rows. Each pattern is paired with its neighbours up to the last gap among them."""
+    if len(patterns) < 3:
+        return np.empty((2, 0), int)
+    near, cosines = neighbours.nearest(patterns, MOST_COPIES + 1)
+    distances = np.sqrt((2 - 2 * cosines).clip(0) + noise[:, None] ** 2)
     within, beyond, place = distances[:, :-1], distances[:, 1:], np.arange(distances.shape[1] - 1)
     is_last = (within < _FARTHEST_COPY) & (within < _GAP * beyond)
-    is_last &= (place < 2) | (distances[:, place // 3] < _CORE)
+    is_last &= distances[:, place // 4] < np.maximum(_CORE / (place + 1), _SUREST_CORE)
     one, places = np.nonzero(np.logical_or.accumulate(is_last[:, ::-1], axis=1)[:, ::-1])
-    one, other = rows[one], rows[near[one, places]]
-    agree = np.zeros(len(one), bool)
-    for start in range(0, len(one), _CHUNK):
-        some = slice(start, start + _CHUNK)
-        agree[some] = _tones_agree(pictures[one[some]], pictures[other[some]])
-    return one[agree], other[agree]
+    return np.stack([one, near[one, places]])
 
 
 def _patterns(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ class _Groups:
         self._seed, self._digests = seed, {name: data.digests[name] for name in whole}
         originals = data.originals()
         names = [name for split in whole for name in data.group_names(split)]
-        numbers = _joined(originals, names) if names else originals
+        numbers = copies.connected(len(originals), *map(copies.with_firsts, [originals, names]))
         self.stored = data.splits(groups=numbers, originals=originals)
 
         # Not the least of the seeded hashes, which would put large groups first.
@@ -202,14 +202,6 @@ def _groups(split: Split) -> np.ndarray:
     return split.groups
 
 
-def _joined(originals: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    def with_first(values: np.ndarray | Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
-        return np.arange(len(values)), firsts[inverse]
-
-    return copies.connected(len(originals), with_first(originals), with_first(names))
-
-
 def _of_names(names: Sequence[str]) -> np.ndarray:
     """A named group goes by its name, which new images do not change. A spreadsheet may turn 007 into 7."""
     texts = (name.removesuffix(".0").lstrip("0").casefold().encode(errors="replace") for name in names)
@@ -219,7 +211,7 @@ def _of_names(names: Sequence[str]) -> np.ndarray:
 def _two_labels(whole: Sequence[Split], class_names: Sequence[str]) -> list[Caveat]:
     labels = np.concatenate([each.labels for each in whole])
     originals = np.concatenate([each.originals for each in whole if each.originals is not None])
-    firsts = np.unique(originals, return_index=True)[1][originals]
+    firsts = copies.with_firsts(originals)[1]
     strays = np.flatnonzero(labels != labels[firsts])
     strays = strays[np.unique(originals[strays], return_index=True)[1]]
     if not strays.size:

@@ -99,15 +99,9 @@ class Lineage:
         trained, validated, tested = (np.isin(originals, each) for each in theirs)
         if self.manifest["is_built_in"]:
             # A benchmark's own held-out images stay what they are, whatever they resemble.
-            same = [np.isin(_as_bytes(images), _as_bytes(each)) for each in known]
+            same = [np.isin(copies.thumbnail_keys(images), copies.thumbnail_keys(each)) for each in known]
             is_held_out = same[1] | same[2]
             trained, validated = (
                 np.where(is_held_out, *each) for each in ((same[0], trained), (same[1], validated))
             )
         return Acquaintance(trained, validated, tested, originals)
-
-
-def _as_bytes(signatures: np.ndarray) -> np.ndarray:
-    """Their thumbnails, which stay the same in any lossless format."""
-    thumbnails = np.ascontiguousarray(signatures["thumbnail"])
-    return thumbnails.view(f"S{thumbnails.itemsize}")

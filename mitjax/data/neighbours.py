@@ -10,9 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 LENGTH = 2000
-_TREES, _LEAF = 10, 256
+_TREES, _LEAF = 8, 256
 # Up to this many vectors, comparing all pairs is no slower.
 _FEW = _TREES * _LEAF
+# A product takes 23 bits, and a place among the few takes 11.
+_DROPPED_BITS, _PLACE_BITS = 2, 11
 _NONE = np.iinfo(np.int64).max
 
 
@@ -27,13 +29,23 @@ def nearest(vectors: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     best = np.full((len(vectors), count), _NONE)
     for _ in range(1 if len(vectors) <= _FEW else _TREES):
         for leaf in [everything] if len(vectors) <= _FEW else _leaves(vectors, everything, rng):
-            found = (-(vectors[leaf] @ vectors[leaf].T)).astype(np.int64) << 32 | leaf
-            np.fill_diagonal(found, _NONE)
-            found.partition(count)
-            both = np.sort(np.hstack([best[leaf], found[:, :count]]))
+            both = np.sort(np.hstack([best[leaf], _within(vectors, leaf, count)]))
             both[:, 1:][both[:, 1:] == both[:, :-1]] = _NONE
             best[leaf] = np.sort(both)[:, :count]
     return best & 0xFFFFFFFF, -(best >> 32) / LENGTH**2
+
+
+def _within(vectors: np.ndarray, leaf: np.ndarray, count: int) -> np.ndarray:
+    """Each row's nearest in the leaf. They are picked from numbers of 32 bits, which is quicker."""
+    own = vectors[leaf]
+    found = (own @ -own.T).astype(np.int32)
+    found >>= _DROPPED_BITS
+    found <<= _PLACE_BITS
+    found |= np.arange(len(leaf), dtype=np.int32)
+    np.fill_diagonal(found, np.iinfo(np.int32).max)
+    found.partition(count)
+    picked = found[:, :count].astype(np.int64)
+    return picked >> _PLACE_BITS << (_DROPPED_BITS + 32) | leaf[picked % 2**_PLACE_BITS]
 
 
 def _leaves(vectors: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:

@@ -28,7 +28,7 @@ from mitjax.images.decoding import FULL_WHITE, Decoding
 
 FORMAT_VERSION = 2
 _INDEX, _RECORDS = "index.zip", "tfds"
-_THUMBNAILS = b"thumbnails"
+_THUMBNAILS = b"thumbnails 1"
 # The index has a row for each image. The digest is a hash of its content and its sides.
 _ROW = np.dtype([("label", "<i4"), ("digest", "<u8"), ("width", "<u4"), ("height", "<u4")])
 # Tiny-ImageNet, the largest of the paper's sets, stays below it.

@@ -16,7 +16,6 @@ from mitjax.images.pictures import Original
 # A JPEG can be shrunk by 2, 4 or 8 as it is decoded. Stopping at this multiple of the final size keeps a
 # photo within about one grey level, on average, of the fully decoded one.
 _DRAFT_MARGIN = 1.5
-MOST_SHRINKAGE = 8
 
 
 class Draft(NamedTuple):
@@ -35,23 +34,18 @@ class Draft(NamedTuple):
     turn: Image.Transpose | None = None
 
     @classmethod
-    def of(cls, image: Original | Image.Image, decoding: Decoding, choose: Callable[[int], int]) -> "Draft":
-        """`choose` gives a JPEG's shrinkage, from its shorter side."""
+    def for_size(cls, image: Original | Image.Image, size: int, decoding: Decoding) -> "Draft":
         with pictures.opened(image) as picture:
             side = min(picture.size) if _can_draft(picture, decoding) else 0
-            if not side or (shrinkage := choose(side)) == 1:
+            if (shrinkage := _shrinkage(side, size)) == 1:
                 return cls(_decoded(picture, decoding), side)
             width, height = picture.size
             _, box = picture.draft(None, (width // shrinkage, height // shrinkage)) or (None, None)
             picture.load()
             return cls(_rgb(picture), side, shrinkage, box, pictures.turn_of(picture))
 
-    @classmethod
-    def for_size(cls, image: Original | Image.Image, size: int, decoding: Decoding) -> "Draft":
-        least = math.ceil(_DRAFT_MARGIN * size)
-        return cls.of(
-            image, decoding, lambda side: next((by for by in (MOST_SHRINKAGE, 4, 2) if side >= by * least), 1)
-        )
+    def is_as_for(self, size: int) -> bool:
+        return self.shrinkage == _shrinkage(self.jpeg_side, size)
 
     def square(self, size: int, reducing_gap: float | None = None) -> Image.Image:
         resized = self.picture.resize((size, size), Image.Resampling.BICUBIC, self.box, reducing_gap)
@@ -85,6 +79,10 @@ def cut(
                 return np.asarray(pictures.turned(square, pictures.turn_of(picture)))
         whole = _decoded(picture, decoding)
         return np.asarray(whole.resize((size, size), Image.Resampling.BILINEAR, choose(*whole.size)))
+
+
+def _shrinkage(jpeg_side: int, size: int) -> int:
+    return next((by for by in (8, 4, 2) if jpeg_side >= by * math.ceil(_DRAFT_MARGIN * size)), 1)
 
 
 def _can_draft(picture: Image.Image, decoding: Decoding) -> bool:

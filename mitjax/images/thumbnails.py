@@ -2,37 +2,35 @@
 
 import numpy as np
 
-from mitjax.images import pixels
-from mitjax.images.decoding import Decoding
+from mitjax.images.decoding import FIRST, Decoding
 from mitjax.images.pictures import Original
+from mitjax.images.pixels import Draft
 
 SIDE, _COLOUR_SIDE = 16, 4
 # Brightness, and the two colour differences of a JPEG, which are 128 for grey. Runs store this.
 THUMBNAIL = np.dtype([("grey", "u1", (SIDE, SIDE)), ("colour", "u1", (_COLOUR_SIDE, _COLOUR_SIDE, 2))])
 
-_LARGE_SIDE = 256
-# Pillow first averages blocks of pixels, which is quick, down to this multiple of the side.
-_REDUCING_GAP = 4
+# A JPEG is decoded as for this size, which is that of most runs from scratch.
+_DRAFT_SIZE = 128
+# Pillow first averages blocks of pixels, which is quick, down to this multiple of the side. With a lower one,
+# a page of print and its resized copy get different thumbnails.
+_REDUCING_GAP = 16
 
 
 def thumbnail(image: Original, decoding: Decoding) -> bytes:
     """Of the whole picture, decoded in the newest way."""
-    return _of(pixels.Draft.of(image, Decoding(white_level=decoding.white_level), _shrinkage))
+    return _of(Draft.for_size(image, _DRAFT_SIZE, Decoding(white_level=decoding.white_level)))
 
 
 def with_pixels(image: Original, size: int, decoding: Decoding) -> tuple[bytes, np.ndarray]:
     """Also what `to_pixels` gives. The image is decoded once, wherever that changes neither."""
-    draft = pixels.Draft.for_size(image, size, decoding)
-    serves_both = draft.shrinkage == (_shrinkage(draft.jpeg_side) if draft.jpeg_side else 1)
-    serves_both &= decoding.drafts_jpegs  # The first release's decoding differs in other ways too.
+    draft = Draft.for_size(image, size, decoding)
+    serves_both = draft.is_as_for(_DRAFT_SIZE) and decoding.version != FIRST.version
     return _of(draft) if serves_both else thumbnail(image, decoding), np.asarray(draft.square(size))
 
 
-def _shrinkage(shorter_side: int) -> int:
-    return pixels.MOST_SHRINKAGE if shorter_side >= _LARGE_SIDE else 1
-
-
-def _of(draft: pixels.Draft) -> bytes:
+def _of(draft: Draft) -> bytes:
     square = draft.square(SIDE, _REDUCING_GAP).convert("YCbCr")
-    coarse = np.frombuffer(square.reduce(SIDE // _COLOUR_SIDE).tobytes(), np.uint8).reshape(-1, 3)
-    return square.tobytes()[::3] + coarse[:, 1:].tobytes()
+    coarse = bytearray(square.reduce(SIDE // _COLOUR_SIDE).tobytes())
+    del coarse[::3]
+    return square.tobytes()[::3] + coarse

@@ -83,3 +83,10 @@ WRITERS = {
     "svhn": write_svhn,
     "tinyimagenet": write_tinyimagenet,
 }
+
+
+def photo(seed):
+    """Smooth, as a photo is, and unlike any other."""
+    return Image.fromarray(np.random.default_rng(seed).integers(30, 200, (6, 6, 3), np.uint8)).resize(
+        (48, 48)
+    )

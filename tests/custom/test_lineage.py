@@ -1,0 +1,88 @@
+"""What a run records of its images, and what later runs and commands make of that."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mitjax
+from mitjax.errors import UserError
+from tests.custom.samples import config_of, run_command
+from tests.data.test_grouped_splits import photos
+from tests.evaluating.test_command import AFFINE
+from tests.release.make_d37eb90 import RUNS, make_photos
+from tests.release.stored import unpack
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(path, folder, **changes):
+    Path("affine.py").write_text(AFFINE)
+    keys = {"num_epochs": 0, "data__image_size": 8, "model__function": "affine.py:build"} | changes
+    return mitjax.train(config_of(path, "configs/custom.py:erm", **keys), folder)
+
+
+def files(run, *splits):
+    rows = csv.DictReader(Path(run, "splits.csv").read_text().splitlines())
+    return {Path(row["file"]).stem for row in rows if row["split"] in splits}
+
+
+def test_a_line_of_runs_outlasts_its_folders_and_is_compared_on_common_images():
+    first = train(photos(Path("one"), range(60)), "first")
+    trained, tested = files("first", "train"), files("first", "test")
+    assert {Path(name).stem for name in np.load("first/logits.npz")["test_ids"]} == tested
+    assert len(files("first", "train", "val", "test")) == 60
+
+    train(photos(Path("two"), range(100, 140)), "second", model__pretrained="first")
+    Path("first").rename("moved"), shutil.rmtree("one")
+    root = photos(Path("three"), [*range(60), *range(200, 220)], suffix="jpg")
+    keys = {"model__pretrained": "second", "data__split_seed": 1, "data__val_size": 5}
+    third = train(root, "third", **keys)
+    assert not files("third", "val", "test") & trained
+
+    shutil.rmtree("second")
+    assert train(root, "third", **keys).results == third.results
+    with pytest.raises(UserError, match="different run"):
+        train(root, "third", **keys | {"data__val_size": None})
+    result, common = mitjax.compare_models("moved", "third"), len(tested & files("third", "test"))
+    assert 0 < result["n_test"] == common < third.results["n_test"]
+    assert any(f"the {common} images that both held out" in text for text in result["warnings"])
+    assert first.results["data_fingerprint"] != third.results["data_fingerprint"]
+
+
+def test_arrays_with_the_same_labels_are_not_taken_for_the_same_images():
+    for seed in (0, 1):
+        images = np.random.default_rng(seed).integers(0, 256, (20, 8, 8, 3), np.uint8)
+        np.savez(f"{seed}.npz", images=images, labels=np.arange(20) // 10)
+        train(f"{seed}.npz", f"run{seed}")
+    with pytest.raises(UserError, match="no test image in common"):
+        mitjax.compare_models("run0", "run1")
+
+
+def test_a_released_parent_is_known_from_its_data_or_refused(tmp_path, capsys):
+    unpack("d37eb90", tmp_path)
+    flags = [*RUNS["plain"], "--config.num_epochs=0", "--config.data.val_size=6"]
+    flags.append("--config.model.pretrained=finished/plain")
+    with np.load("finished/plain/logits.npz") as stored:
+        held_out = {*stored["val_ids"], *stored["test_ids"]}
+    Path("photos").rename("moved")
+    status, _, error = run_command(capsys, "train", *flags, "--config.data.path=moved", "--workdir=child")
+    assert status == 0, error
+    with np.load("child/logits.npz") as stored:
+        assert {*stored["val_ids"], *stored["test_ids"]} <= held_out
+    assert json.loads(Path("child/results.json").read_text())["n_test"] == 12
+
+    shutil.copytree("moved", "photos")
+    assert mitjax.evaluate("finished/plain", {"all": "moved"})["left_out"] == {"all": 48}
+    make_photos("photos/red/more", 1, seed=9)
+    status, _, error = run_command(capsys, "train", *flags, "--workdir=refused")
+    assert status == 2 and "Put that run's data back" in error and not Path("refused").exists()
+    assert "may hold some" in mitjax.evaluate("finished/plain", {"night": "night"})["warnings"][0]

@@ -1,7 +1,6 @@
 """A policy is all that turns scores into decisions: a calibrator, and rules for sets and for abstaining."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from mitjax.text import shortlist
 AUTO = "auto"
 
 _FEW_ROWS = 1000
+_WORTH_HALF_THE_ROWS = 0.75  # of the temperature's NLL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ def fit_policy(val: Predictions, options: PolicyOptions, class_names: Sequence[s
     fitting, kept = val.take(order[: len(val) // 2]), val.take(order[len(val) // 2 :])
     policy = _fit_calibrator(fitting, options.method)
     if options.max_error is not None and len(val) < _FEW_ROWS:
-        policy = _sparing_rows(policy, fitting, options.max_error)
+        policy = _sparing_rows(policy, fitting)
     warnings = [*policy.warnings, *scarce]
     if options.coverage is not None:
         rows = val if options.method == "none" else kept
@@ -131,18 +131,15 @@ def _fit_calibrator(val: Predictions, asked: str | None) -> Policy:
     return Policy(method, parameters, len(val), warnings=warnings, ranking=ranked)
 
 
-def _sparing_rows(policy: Policy, fitting: Predictions, max_error: float) -> Policy:
+def _sparing_rows(policy: Policy, fitting: Predictions) -> Policy:
     """A calibrator that can overfit halves the rows that test a threshold. `auto`'s must be worth that."""
     if not (policy.ranking and CALIBRATORS[policy.method].can_overfit):
         return policy
     losses = policy.ranking.losses
     ranking = Ranking({name: losses[name] for name in losses if not CALIBRATORS[name].can_overfit})
-    plain = _fit_calibrator(fitting, ranking.chosen())._replace(ranking=ranking)
-    needs, plain_needs = (
-        abstention.rows_needed(fitting.calibrated_rows(each.log_probabilities, 1), max_error) or math.inf
-        for each in (policy, plain)
-    )
-    return policy if 4 * needs <= plain_needs else plain
+    if policy.ranking.nll(policy.method) < _WORTH_HALF_THE_ROWS * ranking.nll(ranking.best()):
+        return policy
+    return _fit_calibrator(fitting, ranking.chosen())._replace(ranking=ranking)
 
 
 def _set_warnings(rule: SetRule, rows: Predictions, n_val: int, names: Sequence[str]) -> list[str]:

@@ -201,5 +201,5 @@ def test_a_run_of_the_first_release_keeps_its_doubtful_classes(folders, classes,
 def test_a_draw_may_not_take_a_class_from_training(tmp_path):
     for seed, name in enumerate("abc"):
         save(tmp_path / name / "1.png", noise(seed))
-    with pytest.raises(UserError, match="no image of the class"):
+    with pytest.raises(UserError, match="training needs one of each class"):
         load(tmp_path)

@@ -41,7 +41,7 @@ def rows_of(file, **keys):
     [
         ("file,label", "train/{id}.png,{label}"),
         ("id,region", "{id},{label}"),
-        ("file, label", '"{id}", "{label}"'),
+        ("Exported by,Ann\nfile, label", '"{id}", "{label}"'),
         ("Image ID;Class", "{number};{label}"),
         ("Photos of May;;\r\n\r\nPath;Label;\r", "train\\{id}.PNG;{label};\r"),
         (",patient_id,filename,target", "{row},7,{root}/train/{id}.png,{label}"),

@@ -79,6 +79,19 @@ def test_a_step_of_mit_a_keeps_to_its_counts(config, flags, topology, launches, 
 
 @pytest.mark.slow
 @needs_plug_in
+def test_a_transformer_without_fused_attention():
+    program = (
+        "from mitjax.commands import plan; from mitjax.models import vit; vit._FUSED_HEAD_SIZES = ();"
+        "plan.main()"
+    )
+    command = [sys.executable, "-c", program, "--config=configs/cifar10.py:mit_a", "--topology=h100", *VIT_S]
+    found = json.loads(subprocess.check_output([*command, "--json"], env=os.environ | {"XLA_FLAGS": ""}))
+    print(found)
+    assert 50e9 < found["bytes_moved"] <= 66e9
+
+
+@pytest.mark.slow
+@needs_plug_in
 def test_the_floor_of_a_run_and_the_users_dump(tmp_path):
     found = compiled("configs/cifar10.py:erm", "a100", xla_flags=f"--xla_dump_to={tmp_path}")
     # This ResNet-18 has 556 million products for an image, and a step does three times that, less padding.

@@ -61,6 +61,8 @@ def plan(config: ConfigDict, topology: str, classes: int | None = None) -> dict[
             f"The batch is spread too thin: {pairs} per chip, and a TPU pads that to {target.least_pairs}. "
             "Use a smaller slice, or a larger batch_size, which changes the recipe."
         )
+    if trainer.features:
+        warnings.append("The frozen network runs once for each image. The plan is of the head's steps alone.")
     costs: dict[str, Any] = dict.fromkeys(_COSTS) | target.account(trainer)
 
     def hours(step_seconds: float | None) -> float | None:
@@ -92,18 +94,18 @@ def find_target(topology: str) -> Target:
 def _count_images(config: ConfigDict) -> int | None:
     """Those for training. None if it depends on images that planning does not read."""
     data, sizes = config.data, _DATA_SIZES.get(config.data.name, _Sizes())
-    usual = sizes.images and sizes.images - (sizes.val_size if data.val_size is None else data.val_size)
+    val_size = 0 if data.folds else sizes.val_size if data.val_size is None else data.val_size
+    usual = sizes.images and sizes.images - val_size
     count = min(filter(None, (usual, data.train_limit)), default=None)
     return count and max(count, 0)
 
 
 def _count_steps(config: ConfigDict) -> int | None:
     count = _count_images(config)
-    return (
-        None
-        if count is None or config.num_epochs is None
-        else config.num_epochs * (count // config.batch_size)
-    )
+    if count is None or config.num_epochs is None:
+        return None
+    # Each fold's model takes as many steps as the one that is served.
+    return (config.data.folds + 1) * config.num_epochs * (count // config.batch_size)
 
 
 def _image_bytes(config: ConfigDict, dataset: Dataset, target: Target) -> int:

@@ -27,16 +27,18 @@ def compose(result: EvaluationResult, mistakes: Mapping[str, Mistakes]) -> Itera
     if result["warnings"]:
         yield from (Heading(2, "Warnings"), Items(result["warnings"]))
     yield Heading(2, "The figures")
-    yield from _figures_of_all_sets(result)
+    yield from _labelled(sets)
     for name, summary in sets.items():
         yield from (Heading(2, f"{name}, by class"), findings.class_table(summary))
         yield Heading(2, f"The most confident mistakes on {name}")
         yield from galleries.of_mistakes(mistakes[name])
+    yield from _unknown_and_corrupted(result)
 
 
 def tables(result: EvaluationResult) -> Iterator[Block]:
     yield from _first_lines(result)
-    yield from _figures_of_all_sets(result)
+    yield from _labelled(uncorrupted_sets(result))
+    yield from _unknown_and_corrupted(result)
 
 
 def _first_lines(result: EvaluationResult) -> Iterator[Block]:
@@ -60,12 +62,14 @@ def _next_step(sets: Mapping[str, Summary]) -> str:
     return "nothing needs mending for these labelled sets. `mitjax export` writes the model for serving."
 
 
-def _figures_of_all_sets(result: EvaluationResult) -> Iterator[Block]:
-    sets = uncorrupted_sets(result)
+def _labelled(sets: Mapping[str, Summary]) -> Iterator[Block]:
     yield _figures("Set", sets, with_sizes=True)
     yield from _promises(sets)
+
+
+def _unknown_and_corrupted(result: EvaluationResult) -> Iterator[Block]:
     if result["unknown"]:
-        yield from _unknown(result["unknown"], next(iter(sets)))
+        yield from _unknown(result["unknown"], next(iter(result["sets"])))
     if result["corruptions"]:
         yield from _corruptions(result)
 
@@ -78,7 +82,8 @@ def uncorrupted_sets(result: EvaluationResult) -> dict[str, Summary]:
 
 def _about_the_model(result: EvaluationResult) -> str:
     count, first = len(result["runs"]), next(iter(result["sets"].values()))
-    model = f"Judged {f'the mean probabilities of {count} runs, ' * (count > 1)}{listed(result['runs'])}"
+    model = f"the mean probabilities of {count} runs," if count > 1 else "the run"
+    model = f"Judged {model} {listed(result['runs'])}"
     if partners := result["mixup_inference"]:
         model += f", by mixup inference with {partners} partner{'s' * (partners > 1)} for each image"
     if result["has_saved_calibrator"]:
@@ -186,7 +191,7 @@ def _corruptions(result: EvaluationResult) -> Iterator[Block]:
         f"The means of {len(by_kind)} corruptions. They are mitjax's own, and not those of CIFAR-10-C."
     )
     yield _figures(
-        "Severity", {"none": clean} | {str(each["severity"]): each for each in about["by_severity"]}
+        "Images", {"clean": clean} | {f"severity {each['severity']}": each for each in about["by_severity"]}
     )
     stage = lead.last_stage(clean)
     ece = f"{'Calibrated ' * (stage == AFTER)}ECE"
@@ -217,6 +222,6 @@ def _corruptions(result: EvaluationResult) -> Iterator[Block]:
 
 
 def _by_severity(title: str, cells: Mapping[str, Sequence[str]]) -> Iterator[Block]:
-    severities = map(str, range(1, len(next(iter(cells.values()))) + 1))
-    yield Paragraph(f"{title}, by severity:")
+    severities = [f"severity {index + 1}" for index in range(len(next(iter(cells.values()))))]
+    yield Paragraph(f"{title}:")
     yield Table([["", *severities], *([kind, *row] for kind, row in cells.items())])

@@ -146,7 +146,8 @@ def class_table(summary: Summary) -> Table:
         ("sets", "class_coverage", "coverage"),
         ("abstention", "class_error", "error if accepted"),
     ):
-        if shares := (summary.get(rule) or {}).get(key):
+        shares = (summary.get(rule) or {}).get(key, ())
+        if any(share is not None for share in shares):
             rows = [[*row, cell] for row, cell in zip(rows, [title, *map(percent, shares)], strict=True)]
     return Table(rows)
 

@@ -12,6 +12,8 @@ from mitjax.run_files import CHECKPOINTS, CONFIG, DIGEST, EPOCH_LOG, EVENTS, LOC
 from mitjax.runs.folder import RunFolder, versioned_json
 from mitjax.runs.stored import StoredRun
 
+_PLACES = ("path", "cache_dir", "image_folder")
+
 
 class KeptCopy:
     """Making one claims its files. Only an earlier copy of the same runs may be in the way."""
@@ -43,7 +45,9 @@ def _small_files(run: StoredRun) -> dict[str, bytes]:
     contents = {}
     if run.folder.holds(CONFIG):
         # A copy is for sharing, and where the data lay is no part of a run.
-        data = run.description.get("data", {}) | {"path": None, "cache_dir": None}
+        data = {
+            key: None if key in _PLACES else value for key, value in run.description.get("data", {}).items()
+        }
         contents[CONFIG] = versioned_json(run.description | {"data": data})
     for name in (EPOCH_LOG, *run.evaluation_names(), RESULTS):
         if (run.folder.path / name).exists():

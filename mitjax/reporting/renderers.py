@@ -26,8 +26,9 @@ _LATEX = {
     "÷": r"$\div$",
 }
 _ROWS_PER_PAGE = 30
-# On a phone, a table of more characters across shows each row as a block of labelled cells.
+# On a phone, a table of many columns and more characters across shows each row as labelled cells.
 _PHONE_CHARACTERS = 42
+_PAPER_CHARACTERS = 80
 _LATEX_START = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \usepackage[landscape, margin=15mm]{geometry}
@@ -63,6 +64,10 @@ figure img { width: 160px; margin: 0; image-rendering: pixelated }
 @media screen and (max-width: 44rem) {
   div { max-height: none }
   th, td { padding: .2rem .4rem }
+  tr > :first-child { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 4rem }
+  .grid { font-size: .7rem }
+  .grid th, .grid td { padding: .1rem .15rem }
+  .grid th + th { writing-mode: vertical-rl }
   .wide, .wide table, .wide tbody { display: block; width: auto }
   .wide tr { display: flex; flex-wrap: wrap; padding: .4rem 0; border-bottom: 1px solid #dde1e6 }
   .wide tr:first-child, .wide td:empty { display: none }
@@ -131,6 +136,10 @@ def markdown(blocks: Iterable[Block]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _width(rows: Sequence[Sequence[str]]) -> int:
+    return sum(max(map(len, column)) + 1 for column in zip(*rows, strict=True))
+
+
 def _latex_text(text: str) -> str:
     # pdfLaTeX stops at a letter that its fonts lack, so all beyond Latin-1's is written as its code.
     return "".join(
@@ -147,19 +156,25 @@ def _tabulars(table: Table, most_rows: int) -> Iterator[str]:
         " & ".join(cell(text, (i, j)) for j, text in enumerate(row)) + r" \\"
         for i, row in enumerate(table.rows)
     )
-    start = [rf"\begin{{tabular}}{{l{'r' * (len(table.rows[0]) - 1)}}}", r"\toprule", head, r"\midrule"]
+    start = [
+        rf"\begin{{tabular}}{{@{{}}l{'r' * (len(table.rows[0]) - 1)}@{{}}}}",
+        r"\toprule",
+        head,
+        r"\midrule",
+    ]
     for first in range(0, len(body), most_rows):
         yield "\n".join([*start, *body[first : first + most_rows], r"\bottomrule", r"\end{tabular}"])
 
 
 def latex_table(blocks: Iterable[Block]) -> str:
     """Only the tables that have a caption, to paste into a paper."""
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [r"% Needs \usepackage{booktabs}. On a page of two columns, use table* in place of table."]
     for block in blocks:
         if isinstance(block, Table) and block.caption:
+            size = "footnotesize" if _width(block.rows) <= _PAPER_CHARACTERS else "scriptsize"
             lines += [r"\begin{table}", r"\centering", rf"\caption{{{_latex_text(block.caption)}}}"]
             lines += [
-                r"\smallskip\footnotesize\setlength{\tabcolsep}{3pt}",
+                rf"\smallskip\{size}\setlength{{\tabcolsep}}{{3pt}}",
                 *_tabulars(block, len(block.rows)),
             ]
             lines.append(r"\end{table}")
@@ -195,8 +210,7 @@ def html(blocks: Iterable[Block]) -> str:
         head, *body = block.rows
         # A heading can wrap at its spaces.
         longest_words = [max(text.split(" "), key=len) for text in head]
-        width = sum(max(map(len, column)) + 1 for column in zip(longest_words, *body, strict=True))
-        is_wide = width > _PHONE_CHARACTERS and not block.shades
+        is_wide = _width([longest_words, *body]) > _PHONE_CHARACTERS and len(head) > 3 and not block.shades
 
         def cell(i: int, j: int) -> str:
             attributes = f' data-head="{entities.escape(one_line(head[j]))}"' * (is_wide and j > 0)
@@ -206,7 +220,7 @@ def html(blocks: Iterable[Block]) -> str:
                 attributes += ' style="font-weight: 600"'
             return element("td", block.rows[i][j], attributes)
 
-        yield '<div class="wide"><table>' if is_wide else "<div><table>"
+        yield f'<div class="{"grid" if block.shades else "wide" * is_wide}"><table>'
         yield f"<tr>{''.join(element('th', text) for text in head)}</tr>"
         for i in range(1, len(block.rows)):
             yield f"<tr>{''.join(cell(i, j) for j in range(len(head)))}</tr>"

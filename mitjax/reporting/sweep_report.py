@@ -204,7 +204,7 @@ def _in_words(section: Section, backbone: str, baseline: str) -> str:
         if parts := [f"{_VERDICTS[side]} in {listed(each)}" for side, each in titles.items() if each]:
             sentences.append(f"{method} is {', and '.join(parts)}")
     if sentences:
-        return f"Against {baseline}, {'; '.join(sentences)}. Any other difference is within the noise."
+        return f"Against {baseline}, {'; '.join(sentences)}. Any other verdict is inconclusive."
     return f"No method differs from {baseline} by more than the noise." if any(found.values()) else ""
 
 

@@ -5,8 +5,8 @@ import argparse
 import numpy as np
 
 from mitjax.calibration import subgroups
-from mitjax.calibration.assessment import Assessor
-from mitjax.calibration.policy import PolicyOptions, fit_policy
+from mitjax.calibration.assessment import stages_of
+from mitjax.calibration.policy import Policy, PolicyOptions, fit_policy
 from mitjax.calibration.predictions import Predictions, from_logits
 
 SIZES = {
@@ -23,13 +23,13 @@ def draw(random: np.random.Generator, signal: np.ndarray, sharpness: np.ndarray 
     return from_logits((sharpness * signal)[:, None] * logits, labels)
 
 
-def trial(random: np.random.Generator, assessor: Assessor, sizes: list[int]) -> list[bool]:
+def trial(random: np.random.Generator, policy: Policy, sizes: list[int]) -> list[bool]:
     members = np.repeat(range(len(sizes)), sizes)
     usual = np.full(len(members), 1.5)
 
     def differences(signal: np.ndarray, sharpness: np.ndarray | float) -> list[dict]:
         test = draw(random, signal, sharpness)
-        return subgroups.differences(test, assessor.assess(test), members)
+        return subgroups.differences(test, stages_of(test, policy.log_probabilities, 15), policy, members)
 
     unequal = differences(random.uniform(0.7, 2.5, len(sizes))[members], 1.0)
     return [
@@ -48,7 +48,7 @@ def main() -> None:
         "| Groups | All alike | Unequally hard, but all calibrated | The first is 75% right, the rest 86% |"
     )
     for name, sizes in SIZES.items():
-        shares = np.mean([trial(random, Assessor(None, policy), sizes) for _ in range(trials)], axis=0)
+        shares = np.mean([trial(random, policy, sizes) for _ in range(trials)], axis=0)
         print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
 

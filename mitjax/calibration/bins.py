@@ -8,7 +8,7 @@ NUM_BINS = 15
 # Bins are (low, high]. A confidence of 0.8 must stay on its edge even if float32 made it 0.80000001.
 EDGE_TOLERANCE = 2e-7
 
-_CHANCE_DRAWS = 1000
+_CHANCE_DRAWS, _FEW_ROWS = 1000, 1000
 _ROWS_PER_POINT = 30
 
 
@@ -93,11 +93,12 @@ def chance_gaps(confidence: np.ndarray, num_bins: int) -> np.ndarray:
     ordered = np.sort(confidence)
     _, starts = np.unique(equal_width_bins(ordered, num_bins), return_index=True)
     random = np.random.default_rng(0)
+    at_once = _CHANCE_DRAWS if len(ordered) <= _FEW_ROWS else 1
     hits = [
-        np.add.reduceat(random.random(len(ordered)) < ordered, starts, dtype=np.int32)
-        for _ in range(_CHANCE_DRAWS)
+        np.add.reduceat(random.random((at_once, len(ordered))) < ordered, starts, axis=1, dtype=np.int32)
+        for _ in range(_CHANCE_DRAWS // at_once)
     ]
-    return np.array(hits) - np.add.reduceat(ordered, starts)
+    return np.concatenate(hits) - np.add.reduceat(ordered, starts)
 
 
 def joined_for_drawing(counts: np.ndarray) -> np.ndarray:

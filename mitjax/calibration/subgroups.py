@@ -1,13 +1,14 @@
 """The figures of each subgroup of the test rows, and which subgroups differ from the others beyond chance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mitjax.calibration.assessment import Assessment, Assessor, covered_rows
 from mitjax.calibration.metrics import AFTER, BEFORE
-from mitjax.calibration.predictions import Predictions, TopLabel
+from mitjax.calibration.policy import Policy
+from mitjax.calibration.predictions import Predictions, Rows, TopLabel
 from mitjax.errors import UserError
 
 MAX_GROUPS = 500
@@ -42,14 +43,16 @@ def assess_groups(
     names, members = np.unique(groups, return_inverse=True)
     found = [
         assessor.assess(test.take(np.flatnonzero(members == index))).to_json() | {"differs": differs}
-        for index, differs in enumerate(differences(test, whole, members))
+        for index, differs in enumerate(differences(test, whole.stages, assessor.policy, members))
     ]
     return dict(zip(names.tolist(), found, strict=True))
 
 
-def differences(test: TopLabel, whole: Assessment, members: np.ndarray) -> list[dict[str, dict[str, float]]]:
+def differences(
+    test: TopLabel, stages: Mapping[str, Rows], policy: Policy | None, members: np.ndarray
+) -> list[dict[str, dict[str, float]]]:
     """For each group, the outcomes in which it differs. `members` has each row's group, from 0."""
-    outcomes = dict(_outcomes(test, whole))
+    outcomes = dict(_outcomes(test, stages.get(AFTER, stages[BEFORE]), policy))
     found: list[dict[str, dict[str, float]]] = [{} for _ in range(members.max() + 1)]
     level = FALSE_ALARMS / (len(found) * len(outcomes))
     for name, outcome in outcomes.items():
@@ -58,16 +61,15 @@ def differences(test: TopLabel, whole: Assessment, members: np.ndarray) -> list[
     return found
 
 
-def _outcomes(test: TopLabel, whole: Assessment) -> Iterator[tuple[str, _Outcome]]:
-    rows, policy = whole.stages.get(AFTER, whole.stages[BEFORE]), whole.policy
+def _outcomes(test: TopLabel, rows: Rows, policy: Policy | None) -> Iterator[tuple[str, _Outcome]]:
     yield "accuracy", _Outcome(rows.correct)
     # A group may be harder and yet calibrated, so its rows are compared with others of equal confidence.
     yield "calibration", _Outcome(rows.correct, _strata(rows.confidence))
     if rows.log_odds is not None:
         yield "positive_rate", _Outcome(np.equal(rows.labels, 1), _strata(rows.log_odds), is_good=False)
-    if whole.sets and policy and policy.set_rule and isinstance(test, Predictions):
+    if policy and policy.set_rule and isinstance(test, Predictions):
         yield "coverage", _Outcome(covered_rows(policy.set_rule, policy, test)[0])
-    if whole.abstention and policy and policy.accept_rule:
+    if policy and policy.accept_rule:
         is_accepted = policy.accept_rule.accepts(rows.confidence)
         yield "error", _Outcome(~rows.correct, applies=is_accepted, is_good=False)
 

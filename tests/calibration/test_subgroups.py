@@ -7,7 +7,7 @@ from pytest import approx
 from scipy.stats import hypergeom
 
 from mitjax.calibration import subgroups
-from mitjax.calibration.assessment import Assessor
+from mitjax.calibration.assessment import stages_of
 from mitjax.calibration.predictions import from_logits
 from mitjax.errors import UserError
 from mitjax.evaluation.calibrated_model import calibration_report
@@ -18,7 +18,7 @@ def differing(parts):
     """What differs in each part, a pair of logits and labels."""
     test = from_logits(*map(np.concatenate, zip(*parts, strict=True)))
     members = np.repeat(range(len(parts)), [len(labels) for _, labels in parts])
-    return list(map(set, subgroups.differences(test, Assessor(None, None).assess(test), members)))
+    return list(map(set, subgroups.differences(test, stages_of(test, None, 15), None, members)))
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 6)] * 4), min_size=1, max_size=3))
@@ -41,9 +41,11 @@ def test_only_the_group_that_differs_is_named_and_only_for_what_differs():
 
 def test_groups_that_are_alike_raise_few_alarms_even_in_a_miscalibrated_model():
     test, random = from_logits(*simulate(600, 2, signal=1.0, sharpness=3.0)), np.random.default_rng(0)
-    whole = Assessor(None, None).assess(test)
+    stages = stages_of(test, None, 15)
     members = np.repeat(range(12), [300, 150, 80, 40, 15, 5, 3, 2, 2, 1, 1, 1])
-    alarms = sum(any(subgroups.differences(test, whole, random.permutation(members))) for _ in range(60))
+    alarms = sum(
+        any(subgroups.differences(test, stages, None, random.permutation(members))) for _ in range(60)
+    )
     assert alarms <= 0.05 * 60
 
 

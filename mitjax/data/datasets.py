@@ -94,10 +94,9 @@ def announcements(data: ConfigDict, dataset: splits.Dataset) -> list[str]:
     if dataset.train.groups is not None:
         parts = dataset.train, dataset.test, *[dataset.val] * (not data.folds)
         sizes = np.bincount(np.concatenate([part.originals for part in parts if part.originals is not None]))
-        if (repeated := sizes[sizes > 1]).size:
+        if repeats := sizes.sum() - np.count_nonzero(sizes):
             lines.append(
-                f"{repeated.sum():,} images are copies of {len(repeated):,} pictures. Each picture's copies "
-                "are in one split, as splits.csv shows."
+                f"Copies among the images: {repeats:,}. Each is in its original's split; see splits.csv."
             )
     return [*lines, *(f"warning: {caveat.text}" for caveat in dataset.caveats)]
 

@@ -29,12 +29,17 @@ class Saved(NamedTuple):
     source: FileOrArrays
     run: StoredRun | None = None
 
+    def owner(self) -> StoredRun | None:
+        """The run, also where only its logits.npz was named."""
+        if not self.run and is_path(self.source) and as_path(self.source).name == LOGITS:
+            with contextlib.suppress(UserError):
+                return StoredRun.open(str(as_path(self.source).parent))
+        return self.run
+
     def provenance(self) -> Provenance:
         """The logits.npz of a released run does not say whose it is, but the folder around it does."""
-        run, found = self.run, Provenance() if self.run else provenance_of(self.source)
-        if not (run or found.origin) and is_path(self.source) and as_path(self.source).name == LOGITS:
-            with contextlib.suppress(UserError):
-                run = StoredRun.open(str(as_path(self.source).parent))
+        found = Provenance() if self.run else provenance_of(self.source)
+        run = None if found.origin else self.owner()
         if run is None:
             return found
         return Provenance(run.origin, run.validation_warnings if run.results.get("warnings") else [])
@@ -119,7 +124,7 @@ def _on_common_images(
     sides: Sequence[Sequence[Saved]], models: list[list[ModelPredictions]]
 ) -> list[list[ModelPredictions]]:
     """Runs with different splits are compared on the images that all of them tested on."""
-    runs = [seed.run for side in sides for seed in side if seed.run]
+    runs = [run for side in sides for seed in side if (run := seed.owner())]
     if len(runs) < sum(map(len, sides)) or (common := common_test_rows(runs)) is None:
         return models
     rows = iter(common)

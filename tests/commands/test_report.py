@@ -256,10 +256,11 @@ def test_unfinished_damaged_and_repeated_runs_are_listed_and_not_counted(tmp_pat
 
 def test_verdicts_are_compares_and_a_kept_copy_draws_the_same_report(tmp_path, capsys):
     runs, kept = tmp_path / "runs", tmp_path / "kept"
-    private = {"data.path": "/private/labels.csv", "data.image_folder": "/private/photos"}
     for method, skill in (("erm", 1), ("mit_a", 2)):
         for seed in range(3):
-            save_run(runs / method / str(seed), method, seed, skill=skill, changes=private)
+            save_run(runs / method / str(seed), method, seed, skill=skill, changes={"data.path": "/private"})
+    stored = json.loads((file := runs / "erm" / "0" / "config.json").read_text())
+    file.write_text(json.dumps(stored | {"data": stored["data"] | {"image_folder": "/private/photos"}}))
     expected, found = mitjax.compare_models(runs / "erm", runs / "mit_a"), rows(capsys, runs)[1]
     assert found["accuracy_verdict"] == "better"
     for metric in ("accuracy", "ece", "calibrated_ece"):

@@ -27,6 +27,7 @@ def fit(scores: np.ndarray, labels: np.ndarray, *, is_matrix: bool) -> dict[str,
     if len(present) == k:
         return _fit(scores, labels, is_matrix)
     weights, bias = np.zeros((k, k) if is_matrix else k), np.zeros(k)
+    found: dict[str, Any]
     if len(present) == 1:
         found = {
             "temperature": temperature.fit(scores, labels),

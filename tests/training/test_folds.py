@@ -166,3 +166,16 @@ def test_tiny_classes_are_named_and_the_batch_fits(keys, tmp_path):
         train(tmp_path / "run", few)
     run = train(tmp_path / "run", few | {"batch_size": None})
     assert any("class 2 lie in one fold" in text.replace("'", "") for text in run.results["warnings"])
+
+
+def test_two_hosts_that_are_killed_in_a_fold_resume_to_the_model_of_two_devices(keys, tmp_path):
+    keys = keys | {"model.freeze": True, "checkpoint_every_steps": 4, "data.mean": 0, "data.std": 1}
+    flags = ["--config=configs/custom.py:erm", f"--workdir={tmp_path}/hosts"]
+    flags += [f"--config.{key}={value}" for key, value in keys.items()]
+    with runs.started(flags, flags) as processes:
+        runs.wait_for(tmp_path / "hosts/checkpoints/folds/1/4/progress.json", processes)
+    done = runs.complete(flags, flags)
+    assert [each.returncode for each in done] == [0, 0], done
+    assert "fold 1 of 3" not in done[0].stderr
+    train(tmp_path / "devices", keys | {"data.mean": (0,), "data.std": (1,)}, devices=2)
+    np.testing.assert_allclose(runs.logits(tmp_path / "hosts"), runs.logits(tmp_path / "devices"), atol=1e-5)

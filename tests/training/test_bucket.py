@@ -224,3 +224,16 @@ def test_all_hosts_exit_with_the_status_of_an_outage(bucket, fail, monkeypatch):
     for host in runs.complete(*[runs.flags("gs://bucket/pod")] * 2):
         assert host.returncode == 75, host.stderr
         assert "Traceback" not in host.stderr
+
+
+def test_folds_keep_only_their_logits_in_a_bucket(bucket):
+    changes = {
+        "data.folds": 2,
+        "num_epochs": 1,
+        "model.freeze": True,
+        "data.flip": False,
+        "data.crop_padding": 0,
+    }
+    assert runs.train("gs://bucket/folded", "erm", changes)["n_val"] == 260
+    kept = {name for name in bucket.objects if name.startswith("folded/checkpoints/folds/")}
+    assert kept == {f"folded/checkpoints/folds/{fold}.npz" for fold in range(2)}

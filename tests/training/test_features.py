@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from mitjax.config.loader import load_config
+from mitjax.data.datasets import load_dataset
 from mitjax.runs.experiment import run_experiment
+from mitjax.runs.final_config import derive_from_data
 from mitjax.runs.trained import open_run
 from mitjax.training import trainer as trainers
 from mitjax.training.process import Hooks
@@ -94,3 +97,20 @@ def test_a_body_that_draws_at_random_runs_at_every_step(own_model, tmp_path):
 def test_features_that_change_are_not_kept(preset, changes):
     assert trainers.has_fixed_features(runs.tiny_config("erm", FROZEN))
     assert not trainers.has_fixed_features(runs.tiny_config(preset, FROZEN | changes))
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "as_released", "padding"),
+    [
+        ("erm", {}, False, 0),
+        ("erm", {}, True, 1),
+        ("erm", {"data.flip": True}, False, 1),
+        ("mit_l", {}, False, 1),
+    ],
+)
+def test_the_recipe_drops_the_crops_only_where_the_body_then_runs_once(preset, changes, as_released, padding):
+    config = load_config(
+        f"configs/custom.py:{preset}", {"data.path": "unread", "model.freeze": True} | changes
+    )
+    derive_from_data(config, load_dataset(runs.tiny_config().data), as_released)
+    assert config.data.crop_padding == padding

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import mitjax
 from mitjax.config.loader import load_config
 from mitjax.data.folds import draw_folds
 from mitjax.errors import Interrupted, UserError
@@ -179,3 +180,29 @@ def test_two_hosts_that_are_killed_in_a_fold_resume_to_the_model_of_two_devices(
     assert "fold 1 of 3" not in done[0].stderr
     train(tmp_path / "devices", keys | {"data.mean": (0,), "data.std": (1,)}, devices=2)
     np.testing.assert_allclose(runs.logits(tmp_path / "hosts"), runs.logits(tmp_path / "devices"), atol=1e-5)
+
+
+def test_no_fold_validates_on_what_an_ancestor_trained_on(keys, tmp_path):
+    with np.load(keys["data.path"]) as data:
+        np.savez(tmp_path / "half.npz", images=data["images"][:30], labels=data["labels"][:30])
+    parent = train(tmp_path / "parent", keys | {"data.path": tmp_path / "half.npz"})
+    child = train(tmp_path / "child", keys | {"model.pretrained": str(parent.path)})
+
+    def lit_pixels(split):
+        return set(split.images(slice(None))[..., 0].reshape(len(split), -1).argmax(1))
+
+    seen, dataset = lit_pixels(parent.stored.dataset.train), child.stored.dataset
+    assert seen < lit_pixels(dataset.train) and lit_pixels(dataset.val) == lit_pixels(dataset.train) - seen
+    assert len(np.unique(child.stored.splits["val"].logits.round(5), axis=0)) == 3
+
+
+def test_an_ensemble_averages_out_of_fold_logits_and_mixup_inference_is_refused(whole, keys, tmp_path):
+    other = train(tmp_path / "other", keys | {"seed": 1})
+    mitjax.evaluate([whole.path, other.path], save=tmp_path / "saved")
+    with np.load(tmp_path / "saved/test.npz") as saved:
+        assert len(np.unique(saved["val_logits"].round(4), axis=0)) == 3
+    with pytest.raises(UserError, match=r"data\.folds"):
+        mitjax.evaluate(whole.path, mixup_inference=2)
+    plain = train(tmp_path / "plain", keys | {"data.folds": 0})
+    with pytest.raises(UserError, match="validation rows"):
+        mitjax.evaluate([whole.path, plain.path])

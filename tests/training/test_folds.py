@@ -169,6 +169,7 @@ def test_tiny_classes_are_named_and_the_batch_fits(keys, tmp_path):
     assert any("class 2 lie in one fold" in text.replace("'", "") for text in run.results["warnings"])
 
 
+@pytest.mark.slow
 def test_two_hosts_that_are_killed_in_a_fold_resume_to_the_model_of_two_devices(keys, tmp_path):
     keys = keys | {"model.freeze": True, "checkpoint_every_steps": 4, "data.mean": 0, "data.std": 1}
     flags = ["--config=configs/custom.py:erm", f"--workdir={tmp_path}/hosts"]

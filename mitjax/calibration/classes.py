@@ -68,7 +68,7 @@ def worst_class(misses: np.ndarray, counts: np.ndarray, names: Sequence[str]) ->
     """The class in the largest share of whose rows a promise fails. Of equal ones, that with most rows."""
     if not counts.any():
         return None
-    index = max(np.flatnonzero(counts), key=lambda each: (misses[each] / counts[each], counts[each]))
+    index = max(np.flatnonzero(counts).tolist(), key=lambda each: (misses[each] / counts[each], counts[each]))
     return {"name": names[index], "n": int(counts[index]), "misses": int(misses[index])}
 
 

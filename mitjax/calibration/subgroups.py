@@ -65,8 +65,8 @@ def _outcomes(test: TopLabel, rows: Rows, policy: Policy | None) -> Iterator[tup
     yield "accuracy", _Outcome(rows.correct)
     # A group may be harder and yet calibrated, so its rows are compared with others of equal confidence.
     yield "calibration", _Outcome(rows.correct, _strata(rows.confidence))
-    if rows.log_odds is not None:
-        yield "positive_rate", _Outcome(np.equal(rows.labels, 1), _strata(rows.log_odds), is_good=False)
+    if rows.labels is not None and rows.log_odds is not None:
+        yield "positive_rate", _Outcome(rows.labels == 1, _strata(rows.log_odds), is_good=False)
     if policy and policy.set_rule and isinstance(test, Predictions):
         yield "coverage", _Outcome(covered_rows(policy.set_rule, policy, test)[0])
     if policy and policy.accept_rule:

@@ -113,7 +113,7 @@ def holds_suspects(path: Path) -> bool:
 def pictured_suspects(run: StoredRun, found: Sequence[Suspect]) -> list[tuple[Suspect, np.ndarray]]:
     """The first of those that the model takes for another class. None for a built-in data set."""
     shown = [each for each in found if each.label != each.predicted][:_MOST_SUSPECTS]
-    pixels = {}
+    pixels: dict[Suspect, np.ndarray] = {}
     for split in {each.split for each in shown}:
         members = [each for each in shown if each.split == split]
         pixels |= dict(

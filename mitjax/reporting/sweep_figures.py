@@ -98,6 +98,10 @@ def _styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
     }
 
 
+def _restyled(style: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return style | changes
+
+
 def _add_legend(area: FigureBase, styles: dict[str, dict[str, Any]], width: int) -> int:
     """Returns the number of its rows."""
     # A leading underscore would hide a label.
@@ -141,10 +145,10 @@ def _against_key(
     places = _places(axis, key, {each.settings[key] for each in search.variants if key in each.settings})
     styles = _styles(lines)
     for variants, style in zip(lines.values(), styles.values(), strict=True):
-        for prefix, line in ((VAL, style), ("", dict(style, alpha=0.3, marker="")))[: 1 + shows_test]:
+        for prefix, line in ((VAL, style), ("", _restyled(style, alpha=0.3, marker="")))[: 1 + shows_test]:
             found = [each for each in variants if each.seeds.values(prefix + metric)]
             if found and key not in found[0].settings:
-                axis.axhline(found[0].seeds.mean(prefix + metric) or 0, **dict(line, marker=""))
+                axis.axhline(found[0].seeds.mean(prefix + metric) or 0, **_restyled(line, marker=""))
             elif found:
                 points = sorted(
                     (places[each.settings[key]], each.seeds.values(prefix + metric)) for each in found
@@ -214,7 +218,7 @@ def _by_temperature(axis: Axes, lines: _Lines) -> None:
     for seeds, style in lines:
         if seeds.digests:
             errors = np.mean([each.ece_by_temperature for each in seeds.digests], 0)
-            axis.plot(TEMPERATURES, errors, **dict(style, marker=""))
+            axis.plot(TEMPERATURES, errors, **_restyled(style, marker=""))
     _shade_floor(axis.axhspan, [seeds for seeds, _ in lines], "noise_floor")
     axis.set(xlabel="Temperature", ylabel="ECE (grey: noise floor)", xscale="log", ylim=0)
     axis.set_xticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])
@@ -230,7 +234,7 @@ def _curves(axis: Axes, lines: _Lines, key: str) -> None:
             )
             was_validated = np.isfinite(values).all(0)
             epochs, values = np.arange(1, length + 1)[was_validated], values[:, was_validated]
-            axis.plot(epochs, values.mean(0), **dict(style, marker="o" if len(epochs) == 1 else ""))
+            axis.plot(epochs, values.mean(0), **_restyled(style, marker="o" if len(epochs) == 1 else ""))
             axis.fill_between(
                 epochs, values.min(0), values.max(0), color=style["color"], alpha=0.12, linewidth=0
             )
@@ -241,9 +245,9 @@ def _curves(axis: Axes, lines: _Lines, key: str) -> None:
 def _trade_off(axis: Axes, lines: _Lines) -> None:
     for seeds, style in lines:
         if errors := seeds.values("calibrated_ece"):
-            dots, accuracies = dict(style, linestyle=""), seeds.values("accuracy")
-            axis.plot(errors, accuracies, **dict(dots, alpha=0.4, markersize=4))
-            axis.plot(np.mean(errors), np.mean(accuracies), **dict(dots, markersize=9))
+            dots, accuracies = _restyled(style, linestyle=""), seeds.values("accuracy")
+            axis.plot(errors, accuracies, **_restyled(dots, alpha=0.4, markersize=4))
+            axis.plot(np.mean(errors), np.mean(accuracies), **_restyled(dots, markersize=9))
     _shade_floor(axis.axvspan, [seeds for seeds, _ in lines], "noise_floor")
     axis.set(xlabel="Calibrated ECE (grey: noise floor)", ylabel="Accuracy", xlim=0)
     axis.xaxis.set_major_formatter(PercentFormatter(1))

@@ -103,7 +103,7 @@ class _Groups:
         self._seed, self._digests = seed, {name: data.digests[name] for name in whole}
         originals = data.originals()
         names = [name for split in whole for name in data.group_names(split)]
-        numbers = copies.connected(len(originals), *map(copies.with_firsts, [originals, names]))
+        numbers = copies.connected(len(originals), copies.with_firsts(originals), copies.with_firsts(names))
         self.stored = data.splits(groups=numbers, originals=originals)
 
         # Not the least of the seeded hashes, which would put large groups first.

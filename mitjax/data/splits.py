@@ -51,7 +51,8 @@ class Collection:
         """Whole. Each of the `columns` runs through all of them."""
         found, start = {}, 0
         for name, labels in self.labels.items():
-            names, signatures = (functools.partial(read, name) for read in (self.file_names, self.signatures))
+            names = functools.partial(self.file_names, name)
+            signatures = functools.partial(self.signatures, name)
             own = {key: values[start : start + len(labels)] for key, values in columns.items()}
             found[name] = Split(
                 self.images[name], np.arange(len(labels)), labels, name, names, signatures, **own

@@ -55,7 +55,7 @@ class Stream:
     size: int
     decoding: Decoding
     min_crop_area: float
-    original: Callable[[int], bytes | np.ndarray]
+    original: Callable[[int], pictures.Original]
     name: Callable[[int], str]
     folder: Path
     remedy: str

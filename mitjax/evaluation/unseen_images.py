@@ -46,10 +46,10 @@ def unseen_images(
         signatures = copies.read_signatures(whole.originals, decoding)
         known = [lineage.recognise(signatures) for lineage in lineages]
         is_seen = np.zeros(whole.size, bool)
-        for each in known:
-            is_seen |= each.trained | each.validated
+        for uses in known:
+            is_seen |= uses.trained | uses.validated
         seen, rows = np.flatnonzero(is_seen), np.flatnonzero(~is_seen)
-        examples = shortlist([whole.originals.names[row] for row in seen], 3)
+        examples = shortlist([whole.originals.names[row] for row in seen.tolist()], 3)
         problem = (
             f"{len(seen):,} of the {whole.size:,} images of the set {name!r} trained or calibrated the "
             f"model, or are copies of such images: {examples}."

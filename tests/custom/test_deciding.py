@@ -5,7 +5,6 @@ import io
 import json
 import re
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -79,7 +78,7 @@ def test_predict_and_load_run_give_the_calibrators_decisions(run, photos, tmp_pa
     assert np.array_equal(served.sets(files[0]), calibrator.sets(logits)[0])
 
 
-def test_a_calibrator_of_another_model_is_refused_or_warned_of(run, tmp_path):
+def test_a_calibrator_of_another_model_is_refused(run, tmp_path):
     logits, labels = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) % 3
     other_classes = mitjax.fit_calibrator(logits, np.array(list("xyz"))[labels], "none", classes=list("xyz"))
     with pytest.raises(ValueError, match="is for the classes"):
@@ -87,6 +86,5 @@ def test_a_calibrator_of_another_model_is_refused_or_warned_of(run, tmp_path):
 
     other = shutil.copytree(run.path, tmp_path / "other")
     (other / "results.json").write_text(json.dumps(run.results | {"seed": 7}))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.raises(ValueError, match="another run"):
         mitjax.load_run(run.path, calibrator=mitjax.fit_calibrator(other, method="none"))
-    assert any("another run" in str(each.message) for each in caught)

@@ -139,7 +139,8 @@ def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices:
     _refuse_early(config, named_folder, devices)
 
     folder = named_folder or _released_folder(config)
-    history = _history(config, folder)
+    stored = hosts.on_leader(lambda: folder.read_config() if folder and folder.holds_run() else None)
+    history = hosts.together(_history, config, folder, stored)
     dataset = hosts.together(_load, config, history)
     for line in announcements(config.data, dataset):
         console.status(line)
@@ -179,17 +180,15 @@ def _resumed_config(folder: RunFolder | None) -> dict[str, Any] | None:
     return folder.read_config() if has_weights else None
 
 
-def _history(config: ConfigDict, folder: RunFolder | None) -> History:
-    """A run keeps the decoding and the splits that it began with."""
-    stored = hosts.on_leader(lambda: folder.read_config() if folder and folder.holds_run() else None)
+def _history(config: ConfigDict, folder: RunFolder | None, stored: dict[str, Any] | None) -> History:
+    """A run keeps the decoding and the splits that it began with. `stored` is its config, if it has begun."""
     history = History()
     if folder and stored:
-        own = hosts.together(stored_lineage, folder)
-        history = History(stored_decoding(folder, stored), is_released(stored), own)
+        history = History(stored_decoding(folder, stored), is_released(stored), stored_lineage(folder))
     source = config.model.pretrained
     if history.is_released or history.own or not (source and is_run(source)):
         return history
-    return history._replace(parent=hosts.together(ancestry.of_parent, source, config.data.path))
+    return history._replace(parent=ancestry.of_parent(source, config.data.path))
 
 
 def _load(config: ConfigDict, history: History) -> Dataset:

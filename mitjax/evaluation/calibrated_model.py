@@ -114,7 +114,7 @@ def fit_calibrator(
     """Fits a calibrator. Give it validation rows; of a run, or a file with both splits, it takes those.
 
     `method` is none, temperature, vector, matrix, isotonic or auto. `coverage` adds prediction sets, and
-    `max_error` a threshold for deferring; half of the rows are then kept for those. Other keywords are those
+    `max_error` a threshold for deferring; half of the rows then fit the calibrator. Other keywords are those
     of `calibration_report` that say how to read the scores.
 
         calibrator = mitjax.fit_calibrator(val_logits, val_labels, coverage=0.9)

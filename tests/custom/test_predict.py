@@ -184,7 +184,7 @@ def test_new_images_are_scaled_as_those_of_training_were(spare, tmp_path, capsys
     _, rows, said = run_command(capsys, "predict", spare, deep, plain, "--json")
     assert rows[0]["confidence"] == pytest.approx(rows[1]["confidence"], abs=1e-6) and "16-bit" not in said
 
-    change(spare / "config.json", data_summary=summary | {"decoding": {"version": 3}})
+    change(spare / "config.json", data_summary=summary | {"decoding": {"version": 99}})
     status, _, said = run_command(capsys, "predict", spare, plain)
     assert status == 2 and "a newer mitjax" in said
 

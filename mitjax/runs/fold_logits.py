@@ -1,6 +1,7 @@
 """The validation logits of a run with `data.folds`. Each comes from a model that did without its image."""
 
 import io
+import itertools
 import time
 import zipfile
 import zlib
@@ -67,8 +68,8 @@ class FoldLogits:
         return logits, seconds
 
     def _write(self, fold: int, found: _Fold) -> None:
-        fields = found._asdict() | {"rows": self._rows[fold], "format_version": FORMAT_VERSION}
-        np.savez(archive := io.BytesIO(), **fields)
+        archive = io.BytesIO()
+        np.savez(archive, format_version=FORMAT_VERSION, rows=self._rows[fold], **found._asdict())
         if not self._folder.is_remote:
             (self._folder.path / _FOLDER).mkdir(parents=True, exist_ok=True)
         self._folder.write(_name(fold), archive.getvalue())
@@ -97,7 +98,7 @@ def fold_caveats(dataset: Dataset) -> list[Caveat]:
     sizes = np.bincount(dataset.train.labels, minlength=len(dataset.class_names))
     held = np.zeros((len(sizes), dataset.folds.max() + 1), int)
     np.add.at(held, (val.labels, dataset.folds), 1)
-    if lone := [dataset.class_names[each] for each in np.flatnonzero((held.max(1) == sizes) & (sizes > 0))]:
+    if lone := list(itertools.compress(dataset.class_names, (held.max(1) == sizes) & (sizes > 0))):
         text = (
             f"All images of the class {shortlist(lone)} lie in one fold, whose model never saw the class. So "
             "they count as mistakes, and look mislabelled. Add images that are no copies, from other groups."

@@ -70,7 +70,9 @@ class Features:
             start += len(split)
         if images.folds is not None:
             splits["val"] = splits["train"].subset(images.val.positions_in(images.train))
-        self.dataset = dataclasses.replace(images, **splits)
+        self.dataset = dataclasses.replace(
+            images, train=splits["train"], val=splits["val"], test=splits["test"]
+        )
 
     @classmethod
     def find(
@@ -104,9 +106,9 @@ class Features:
                     bar.update(len(features))
         self._file.flush()
 
-    def as_given(self, key: jax.Array, features: jax.Array, positions: jax.Array) -> jax.Array:
-        """Stands in for a step's augmentation."""
-        return features.astype(self._dtype)
+    def as_given(self, key: jax.Array, images: jax.Array, positions: jax.Array) -> jax.Array:
+        """Stands in for a step's augmentation, whose `images` are now features."""
+        return images.astype(self._dtype)
 
     def classify(self, weights: Weights, features: jax.Array) -> jax.Array:
         head = stages_of(self._skeleton.for_evaluation(*weights))[-1]

@@ -1,14 +1,20 @@
 """A frozen body runs once, and that gives the model which running it at every step gives."""
 
+import dataclasses
+
+import jax
 import numpy as np
 import pytest
 
 from mitjax.config.loader import load_config
 from mitjax.data.datasets import load_dataset
+from mitjax.planning import plans
+from mitjax.planning.programs import Target
 from mitjax.runs.experiment import run_experiment
 from mitjax.runs.final_config import derive_from_data
 from mitjax.runs.trained import open_run
 from mitjax.training import trainer as trainers
+from mitjax.training.devices import Devices
 from mitjax.training.process import Hooks
 from tests.training import runs
 
@@ -114,3 +120,24 @@ def test_the_recipe_drops_the_crops_only_where_the_body_then_runs_once(preset, c
     )
     derive_from_data(config, load_dataset(runs.tiny_config().data), as_released)
     assert config.data.crop_padding == padding
+
+
+def test_a_step_in_the_form_for_a_gpu_takes_features_of_16_bits(tmp_path):
+    devices = Devices(jax.devices()[:1])
+    devices.tuning = dataclasses.replace(devices.tuning, for_gpu=True)
+    changes = VIT | {"dtype": "bfloat16", "steps_per_call": 2}
+    run_experiment(runs.tiny_config("erm", FROZEN | changes), tmp_path / "gpu", Hooks(), devices)
+    train(tmp_path / "cpu", changes)
+    np.testing.assert_allclose(runs.logits(tmp_path / "gpu"), runs.logits(tmp_path / "cpu"), atol=0.01)
+
+
+def test_a_plan_is_of_the_head_alone(monkeypatch):
+    def flops(trainer):
+        return {"flops_per_device": trainer.lower_step().cost_analysis()["flops"]}
+
+    monkeypatch.setattr(plans, "find_target", lambda _: Target(Devices(jax.devices()[:1]), 2**30, flops))
+    once, cropped = (
+        plans.plan(runs.tiny_config("erm", FROZEN | VIT | {"data.crop_padding": padding}), "any")
+        for padding in (0, 1)
+    )
+    assert 0 < once["flops_per_device"] < cropped["flops_per_device"] / 5

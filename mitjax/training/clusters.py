@@ -19,7 +19,7 @@ import jax
 from jax._src import distributed as jax_distributed
 
 from mitjax import console
-from mitjax.errors import Interrupted, UserError, is_explained
+from mitjax.errors import Interrupted, UserError, is_explained, is_out_of_memory
 from mitjax.training import hosts
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -77,6 +77,9 @@ def joined(connection: Connection) -> Iterator[None]:
     except KeyboardInterrupt:
         os._exit(128 + signal.SIGINT)
     except Exception as error:
+        if is_out_of_memory(error) and _is_one_of_many_tasks():
+            console.note(f"error: Out of memory ({error}). Use a smaller batch, model or image size.")
+            os._exit(_CRASHED)
         if is_explained(error):
             raise
         if is_lost_contact(str(error)):

@@ -141,3 +141,15 @@ def nccl(result, warning=""):
 )
 def test_only_faults_of_the_network_are_outages(message, is_outage):
     assert clusters.is_lost_contact(message) == is_outage
+
+
+def test_a_task_that_is_out_of_memory_outranks_those_that_lose_it(monkeypatch):
+    """srun reports the highest status, and 75 would queue the job again."""
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "node")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    for name in ("_keep_stdout_for_results", "_connect", "_agree_on_gpus"):
+        monkeypatch.setattr(clusters, name, lambda *_: None)
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    with pytest.raises(SystemExit) as ended, clusters.joined(clusters.Connection()):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 GiB")
+    assert ended.value.code > os.EX_TEMPFAIL

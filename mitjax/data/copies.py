@@ -46,6 +46,12 @@ def digest(image: pictures.Original, sides: tuple[int, int]) -> int:
     return int.from_bytes(found.digest()[:8])
 
 
+def group_keys(names: Sequence[str]) -> np.ndarray:
+    """A hash of each value of `data.group_column`. A spreadsheet may turn 007 into 7."""
+    texts = (name.removesuffix(".0").lstrip("0").casefold().encode(errors="replace") for name in names)
+    return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
+
+
 def as_signatures(digests: Sequence[int] | np.ndarray, of_thumbnails: np.ndarray) -> np.ndarray:
     signatures = np.empty(len(digests), SIGNATURE)
     signatures["digest"] = np.array(digests, np.uint64)

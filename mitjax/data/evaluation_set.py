@@ -30,6 +30,7 @@ class ImageSet:
         classes: Each image's class, by name. None for images of no known class.
         ids: Each image's file, if it has one.
         split: Which split was taken, if the path holds splits.
+        groups: Each image's value of the run's `data.group_column`, if its table has that column.
     """
 
     originals: ImageList
@@ -37,6 +38,7 @@ class ImageSet:
     ids: Sequence[str] | None = None
     split: str | None = None
     warnings: Sequence[str] = ()
+    groups: Sequence[str] = ()
 
     @property
     def size(self) -> int:
@@ -185,7 +187,9 @@ def _best_split(found: Found, root: Path | None, built_in: Source | None = None)
     elif examples.files:
         files = [each for each in map(examples.original, range(len(images))) if isinstance(each, Path)]
         images = ImageList(ids := [file.relative_to(root).as_posix() for file in files], examples.original)
-    return ImageSet(images, classes, ids, split if contents.has_splits else None, found.warnings)
+    return ImageSet(
+        images, classes, ids, split if contents.has_splits else None, found.warnings, examples.groups
+    )
 
 
 def _loose_images(files: Sequence[Path], root: Path, warnings: Sequence[str] = ()) -> ImageSet:

@@ -31,6 +31,12 @@ def split(
     train, val, test = given["train"], given.get("val"), given.get("test")
 
     caveats = _two_labels(list(groups.stored.values()), data.class_names)
+    if parent and parent.has_groups and train.group_keys is None:
+        text = (
+            "An earlier run of this line had data.group_column, and this one has none. Its held-out images "
+            "may be of groups that were trained on, so its figures may look too good."
+        )
+        caveats.append(Caveat(text, of_validation=True))
     if test:
         test = without_inherited(test, "test", groups.is_inherited[test.groups], caveats)
     if val:
@@ -61,7 +67,8 @@ def without_inherited(given: Split, name: str, is_inherited: np.ndarray, caveats
     if not (positions := np.flatnonzero(is_inherited)).size:
         return given
     examples = one_line("; ".join(given.subset(positions[:_EXAMPLES]).names()))
-    cause = f"trained the run that this one starts from, or one before it, such as {examples}"
+    relation = "trained" if given.group_keys is None else "are of groups that trained"
+    cause = f"{relation} the run that this one starts from, or one before it, such as {examples}"
     remedy = f"Give other {_TITLES[name]} images, or start from other weights."
     return _without(given, name, positions, cause, remedy, caveats)
 
@@ -102,18 +109,19 @@ class _Groups:
         whole = data.splits()
         self._seed, self._digests = seed, {name: data.digests[name] for name in whole}
         originals = data.originals()
-        names = [name for split in whole for name in data.group_names(split)]
-        numbers = copies.connected(len(originals), copies.with_firsts(originals), copies.with_firsts(names))
-        self.stored = data.splits(groups=numbers, originals=originals)
+        named = copies.group_keys([name for split in whole for name in data.group_names(split)])
+        numbers = copies.connected(len(originals), copies.with_firsts(originals), copies.with_firsts(named))
+        columns = {"group_keys": named} if len(named) else {}
+        self.stored = data.splits(groups=numbers, originals=originals, **columns)
 
         # Not the least of the seeded hashes, which would put large groups first.
         self._hashes = np.full(numbers.max() + 1, np.iinfo(np.uint64).max, np.uint64)
-        hashes = _of_names(names) if names else np.concatenate(list(self._digests.values()))
+        hashes = named if len(named) else np.concatenate(list(self._digests.values()))
         np.minimum.at(self._hashes, numbers, hashes)
 
         self.is_inherited, was_val, was_test = np.zeros((3, len(self._hashes)), bool)
         if parent:
-            known = parent.recognise(np.concatenate([each.signatures() for each in whole.values()]))
+            known = parent.recognise(np.concatenate([each.signatures() for each in whole.values()]), named)
             self.is_inherited[numbers[known.trained]] = True
             was_val[numbers[known.validated]] = True
             was_test[numbers[known.tested]] = True
@@ -134,10 +142,11 @@ class _Groups:
         positions = np.flatnonzero(is_drawn[members])
 
         if is_barred.any() and len(positions) < min(_FEWEST_REMAINING, size / 2):
+            or_groups = ", or on their values of data.group_column" * (pool.group_keys is not None)
             raise UserError(
                 f"Too few images are left for the {_TITLES[name]} split: the run that this one starts from, "
-                f"or one before it, trained on {(~is_free).sum():,} of the {len(pool):,}. Add new images, or "
-                "start from other weights."
+                f"or one before it, trained on {(~is_free).sum():,} of the {len(pool):,}{or_groups}. Add new "
+                "images, or start from other weights."
             )
         if not len(positions) and name == "test":
             raise UserError(
@@ -200,12 +209,6 @@ def _choose(
 def _groups(split: Split) -> np.ndarray:
     assert split.groups is not None
     return split.groups
-
-
-def _of_names(names: Sequence[str]) -> np.ndarray:
-    """A named group goes by its name, which new images do not change. A spreadsheet may turn 007 into 7."""
-    texts = (name.removesuffix(".0").lstrip("0").casefold().encode(errors="replace") for name in names)
-    return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
 
 
 def _two_labels(whole: Sequence[Split], class_names: Sequence[str]) -> list[Caveat]:

@@ -9,17 +9,16 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from mitjax.data import copies
-from mitjax.data.splits import Collection, Dataset
+from mitjax.data.splits import COLUMNS, Collection, Dataset
 from mitjax.errors import Caveat
 
 FORMAT_VERSION = 1
 _SPLITS = ("train", "val", "test")
-_COLUMNS = ("rows", "groups", "originals")
-_NOTHING = np.empty(0, copies.SIGNATURE)
+_NOTHING, _NO_KEYS = np.empty(0, copies.SIGNATURE), copies.group_keys([])
 
 
 class Acquaintance(NamedTuple):
-    """For each of some images: what a run used it or a copy for, and a number that its copies share."""
+    """For each of some images: what a run used it, a copy or its group for, and its copies' number."""
 
     trained: np.ndarray
     validated: np.ndarray
@@ -39,12 +38,14 @@ class Lineage:
         splits = {name: getattr(dataset, name) for name in _SPLITS}
         arrays = {f"{name}_signatures": split.signatures() for name, split in splits.items()}
         for name, split in splits.items():
-            columns = {f"{name}_{column}": getattr(split, column) for column in _COLUMNS}
+            columns = {f"{name}_{column}": getattr(split, column) for column in COLUMNS}
             arrays |= {key: values for key, values in columns.items() if values is not None}
         earlier = parent.trained() if parent else _NOTHING
         arrays["ancestors_signatures"] = earlier[
             ~np.isin(earlier["digest"], arrays["train_signatures"]["digest"])
         ]
+        if parent:
+            arrays["ancestors_group_keys"] = parent.group_keys("train", "ancestors")
         manifest = {
             "format_version": FORMAT_VERSION,
             "source_fingerprint": dataset.source_fingerprint,
@@ -73,6 +74,13 @@ class Lineage:
     def signatures(self, *splits: str) -> np.ndarray:
         return np.concatenate([self.arrays[f"{name}_signatures"] for name in splits])
 
+    def group_keys(self, *splits: str) -> np.ndarray:
+        return np.unique(np.concatenate([self.arrays.get(f"{name}_group_keys", _NO_KEYS) for name in splits]))
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(len(self.group_keys("train", "ancestors")))
+
     def trained(self) -> np.ndarray:
         return self.signatures("train", "ancestors")
 
@@ -83,20 +91,22 @@ class Lineage:
             return None
         whole, parts = data.splits(), []
         for name in _SPLITS:
-            rows, groups, originals = (self.arrays.get(f"{name}_{column}") for column in _COLUMNS)
-            assert rows is not None
-            part = whole[self.manifest["origins"][name]].subset(rows)
-            parts.append(dataclasses.replace(part, groups=groups, originals=originals))
+            columns: dict[str, Any] = {column: self.arrays.get(f"{name}_{column}") for column in COLUMNS}
+            part = whole[self.manifest["origins"][name]].subset(columns["rows"])
+            parts.append(dataclasses.replace(part, **columns))
         caveats = [Caveat(**each) for each in self.manifest["caveats"]]
         train, val, test = parts
         return data.as_dataset(train, val, test, self.manifest["fingerprint"], caveats)
 
-    def recognise(self, images: np.ndarray) -> Acquaintance:
-        """From their signatures. `trained` covers the ancestors too."""
+    def recognise(self, images: np.ndarray, group_keys: np.ndarray = _NO_KEYS) -> Acquaintance:
+        """From their signatures, and their groups if they have any. `trained` covers the ancestors too."""
         known: Sequence[np.ndarray] = self.trained(), self.signatures("val"), self.signatures("test")
         numbers = copies.find_originals(np.concatenate([images, *known]))
         originals, *theirs = np.split(numbers, np.cumsum([len(each) for each in (images, *known[:-1])]))
         trained, validated, tested = (np.isin(originals, each) for each in theirs)
+        if len(group_keys):
+            for uses, splits in ((trained, ["train", "ancestors"]), (validated, ["val"]), (tested, ["test"])):
+                uses |= np.isin(group_keys, self.group_keys(*splits))
         if self.manifest["is_built_in"]:
             # A benchmark's own held-out images stay what they are, whatever they resemble.
             same = [np.isin(copies.thumbnail_keys(images), copies.thumbnail_keys(each)) for each in known]

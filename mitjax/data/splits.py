@@ -15,6 +15,8 @@ from mitjax.errors import Caveat, UserError
 from mitjax.images.decoding import NEWEST, Decoding
 
 TEST_SHARE = 0.2
+# What a run records of each row of a `Split`.
+COLUMNS = ("rows", "groups", "originals", "group_keys")
 
 
 def _unknown(*_: str) -> np.ndarray:
@@ -76,6 +78,7 @@ class Split:
         groups: A number for each row, shared by those that must stay in one split. None unless the splits
             were drawn by group.
         originals: A number for each row, shared by the copies of one picture. None for a built-in data set.
+        group_keys: A hash of each row's value of `data.group_column`, by which other runs know its group.
     """
 
     pixels: np.ndarray | Stream
@@ -86,6 +89,7 @@ class Split:
     read_signatures: Callable[[], np.ndarray] = _unknown
     groups: np.ndarray | None = None
     originals: np.ndarray | None = None
+    group_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -113,7 +117,7 @@ class Split:
 
     def subset(self, positions: np.ndarray) -> "Split":
         positions = np.sort(positions)
-        columns = {name: getattr(self, name) for name in ("rows", "labels", "groups", "originals")}
+        columns = {name: getattr(self, name) for name in ("labels", *COLUMNS)}
         return dataclasses.replace(
             self, **{name: column[positions] for name, column in columns.items() if column is not None}
         )

@@ -44,7 +44,12 @@ def unseen_images(
     lineages = [each for run in distinct.values() if sets and (each := _lineage(run, found.warnings))]
     for name, whole in sets.items():
         signatures = copies.read_signatures(whole.originals, decoding)
-        known = [lineage.recognise(signatures) for lineage in lineages]
+        known = [lineage.recognise(signatures, copies.group_keys(whole.groups)) for lineage in lineages]
+        if whole.classes and not whole.groups and any(lineage.has_groups for lineage in lineages):
+            found.warnings.append(
+                f"The set {name!r} is no table with the run's data.group_column. If it has new images of "
+                "groups that were trained on, its figures look too good."
+            )
         is_seen = np.zeros(whole.size, bool)
         for uses in known:
             is_seen |= uses.trained | uses.validated
@@ -52,11 +57,12 @@ def unseen_images(
         examples = shortlist([whole.originals.names[row] for row in seen.tolist()], 3)
         problem = (
             f"{len(seen):,} of the {whole.size:,} images of the set {name!r} trained or calibrated the "
-            f"model, or are copies of such images: {examples}."
+            f"model, or are copies of such images{' or share their group' * bool(whole.groups)}: {examples}."
         )
         if not len(rows):
+            renaming = " If other groups have the same names, rename them." * bool(whole.groups)
             raise UserError(
-                f"{problem}\nGive other images, or leave --data out for the run's own test split."
+                f"{problem}\nGive other images, or leave --data out for the run's own test split.{renaming}"
             )
         if len(seen):
             found.warnings.append(f"{problem} They are left out of the figures.")
@@ -88,4 +94,5 @@ def _subset(whole: ImageSet, rows: np.ndarray) -> ImageSet:
 
     names, original = whole.originals.names, whole.originals.original
     originals = ImageList([names[row] for row in rows], lambda row: original(int(rows[row])))
-    return dataclasses.replace(whole, originals=originals, classes=taken(whole.classes), ids=taken(whole.ids))
+    classes, ids, groups = taken(whole.classes), taken(whole.ids), taken(whole.groups or None) or ()
+    return dataclasses.replace(whole, originals=originals, classes=classes, ids=ids, groups=groups)

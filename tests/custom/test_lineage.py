@@ -58,6 +58,29 @@ def test_a_line_of_runs_outlasts_its_folders_and_is_compared_on_common_images():
     assert first.results["data_fingerprint"] != third.results["data_fingerprint"]
 
 
+def test_a_patient_who_was_trained_on_is_known_from_new_photos():
+    def table(name, seeds, spelling):
+        rows = [f"{'ab'[n % 2]}/{n}.png,{'ab'[n % 2]},{n % 100 // 2:{spelling}}" for n in seeds]
+        Path(name).write_text("\n".join(["file,label,patient", *rows]))
+        photos(Path(), seeds, "ab")
+        return name
+
+    def patients(run, *splits):
+        return {int(name) % 100 // 2 for name in files(run, *splits)}
+
+    keys = {"data__group_column": "patient"}
+    train(table("1.csv", range(30), "03"), "first", **keys)
+    train(table("2.csv", range(130, 160), "d"), "second", model__pretrained="first", **keys)
+    train(table("3.csv", range(200, 270), "d"), "third", model__pretrained="second", **keys)
+    assert not patients("third", "val", "test") & (patients("first", "train") | patients("second", "train"))
+
+    result = mitjax.evaluate(
+        "first", {"table": "3.csv", "folder": photos(Path("new"), range(300, 304), "ab")}
+    )
+    assert result["left_out"] == {"table": 2 * len(patients("first", "train", "val")), "folder": 0}
+    assert any("'folder' is no table" in text for text in result["warnings"])
+
+
 def test_arrays_with_the_same_labels_are_not_taken_for_the_same_images():
     for seed in (0, 1):
         images = np.random.default_rng(seed).integers(0, 256, (20, 8, 8, 3), np.uint8)

@@ -101,7 +101,9 @@ def find_part(table: Path, keys: TableKeys, known: Sequence[str] | None) -> Foun
         spelled = {label: label if index is None else known[index] for label, index in indices.items()}
         rows = [row._replace(label=spelled[row.label]) for row in rows]
     split = best_split({row.split or "train" for row in rows})
-    rows = [row._replace(group=None) for row in rows if row.split not in _SPLITS or row.split == split]
+    rows = [row for row in rows if row.split not in _SPLITS or row.split == split]
+    # An image whose group is not known is one of its own.
+    rows = [row._replace(group=f"of {row.name}") if row.group == "" else row for row in rows]
     others = [user_path(keys.image_folder).absolute()] if keys.image_folder else []
     return _found(table, sheet, rows, table.absolute().parent, others, warnings, known is not None)
 

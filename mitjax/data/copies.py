@@ -9,6 +9,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from mitjax.images.decoding import Decoding
 SIGNATURE = np.dtype([("digest", "<u8"), ("thumbnail", thumbnails.THUMBNAIL)])
 MOST_COPIES = 32
 # The cache keeps what was found. Count this up with any change to the search.
-VERSION = 3
+VERSION = 4
 
 # Distances are between patterns of length 1, so unrelated images lie about 1.4 apart.
 _FARTHEST_COPY = 0.35
@@ -30,12 +31,32 @@ _GAP = 0.6
 # Many copies have a close core, which a few pages of one form lack. So a quarter of them must be nearer than
 # the first number divided by their count, or than the second.
 _CORE, _SUREST_CORE = 0.8, 0.04
+# With such a core and no gap, neighbours this near are a crowd.
+_CROWD_REACH = 0.15
 # In cycles across the picture, doubled. Finer detail is mostly what a JPEG or a resize changes.
 _HIGHEST_FREQUENCY = 10
 # In levels of 255.
 _ROUNDING_NOISE, _MOST_BRIGHTENING, _COLOUR_NOISE = 0.3, 64, 5
 _MOST_CONTRAST_RATIO, _MOST_COLOUR_CHANGE = 1.7, 0.4
 _CHUNK = 4096
+
+
+class Likenesses(NamedTuple):
+    """Two numbers for each image. The images' order changes only the numbers.
+
+    Attributes:
+        originals: Shared by its copies.
+        crowds: Also shared by more than `MOST_COPIES` that are nearly identical. They may be frames of one
+            video, or different parts before a fixed camera, and the pictures alone cannot tell.
+    """
+
+    originals: np.ndarray
+    crowds: np.ndarray
+
+    def joined(self, are_copies: np.ndarray) -> np.ndarray:
+        """As `originals`, with the crowds of the marked rows taken for copies."""
+        crowds = np.stack(with_firsts(self.crowds))
+        return connected(len(are_copies), with_firsts(self.originals), crowds[:, are_copies])
 
 
 def digest(image: pictures.Original, sides: tuple[int, int]) -> int:
@@ -71,7 +92,10 @@ def read_signatures(images: ImageList, decoding: Decoding) -> np.ndarray:
 
 
 def find_originals(signatures: np.ndarray) -> np.ndarray:
-    """A number for each image, which its copies share. The images' order changes only the numbers."""
+    return find_likenesses(signatures).originals
+
+
+def find_likenesses(signatures: np.ndarray) -> Likenesses:
     pictures = signatures["thumbnail"]
     _, firsts, alike = np.unique(thumbnail_keys(signatures), return_index=True, return_inverse=True)
     parts = [_patterns(pictures["grey"][rows]) for rows in _chunks(firsts)]
@@ -79,9 +103,12 @@ def find_originals(signatures: np.ndarray) -> np.ndarray:
     # A flat image has no pattern to go by. Only its own file is its copy.
     has_pattern = noise < _FARTHEST_COPY
     same = np.flatnonzero(has_pattern[alike])
-    near = firsts[has_pattern][_near_pairs(patterns[has_pattern], noise[has_pattern])]
-    near = np.hstack([some[:, _tones_agree(*pictures[some])] for some in _chunks(near)])
-    return connected(len(signatures), with_firsts(signatures["digest"]), (same, firsts[alike[same]]), near)
+    near, crowded = (
+        np.hstack([some[:, _tones_agree(*pictures[some])] for some in _chunks(firsts[has_pattern][pairs])])
+        for pairs in _near_pairs(patterns[has_pattern], noise[has_pattern])
+    )
+    sure = with_firsts(signatures["digest"]), (same, firsts[alike[same]]), near
+    return Likenesses(connected(len(signatures), *sure), connected(len(signatures), *sure, crowded))
 
 
 def thumbnail_keys(signatures: np.ndarray) -> np.ndarray:
@@ -109,17 +136,21 @@ def _chunks(values: np.ndarray) -> list[np.ndarray]:
     return np.array_split(values, 1 + values.shape[-1] // _CHUNK, axis=-1)
 
 
-def _near_pairs(patterns: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """As two rows. Each pattern is paired with its neighbours up to the last gap among them."""
+def _near_pairs(patterns: np.ndarray, noise: np.ndarray) -> list[np.ndarray]:
+    """Each pattern with its neighbours up to the last gap among them, and with its crowd. As two rows."""
     if len(patterns) < 3:
-        return np.empty((2, 0), int)
+        return [np.empty((2, 0), int)] * 2
     near, cosines = neighbours.nearest(patterns, MOST_COPIES + 1)
     distances = np.sqrt((2 - 2 * cosines).clip(0) + noise[:, None] ** 2)
     within, beyond, place = distances[:, :-1], distances[:, 1:], np.arange(distances.shape[1] - 1)
     is_last = (within < _FARTHEST_COPY) & (within < _GAP * beyond)
     is_last &= distances[:, place // 4] < np.maximum(_CORE / (place + 1), _SUREST_CORE)
-    one, places = np.nonzero(np.logical_or.accumulate(is_last[:, ::-1], axis=1)[:, ::-1])
-    return np.stack([one, near[one, places]])
+    is_copy = np.logical_or.accumulate(is_last[:, ::-1], axis=1)[:, ::-1]
+    is_near = distances < _CROWD_REACH
+    is_core = (distances[:, len(place) // 4] < _SUREST_CORE) & is_near[:, -1] & (len(place) == MOST_COPIES)
+    is_core &= ~is_last[:, len(place) // 4 :].any(1)
+    is_crowd = is_near & (is_core[:, None] | is_core[near])
+    return [np.stack([one, near[one, places]]) for one, places in map(np.nonzero, (is_copy, is_crowd))]
 
 
 def _patterns(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -136,7 +136,8 @@ def _split_own(
     collection: splits.Collection, data: ConfigDict, source: Source, history: History
 ) -> splits.Dataset:
     if history.is_released:
-        dataset = _split_by_row(collection, data, source, stratify=True, originals=collection.originals())
+        originals = collection.likenesses().originals
+        dataset = _split_by_row(collection, data, source, stratify=True, originals=originals)
     else:
         dataset = grouped_splits.split(
             collection,

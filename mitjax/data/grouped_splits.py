@@ -30,7 +30,7 @@ def split(
     given = splits.with_test(groups.stored, tests_on_val)
     train, val, test = given["train"], given.get("val"), given.get("test")
 
-    caveats = _two_labels(list(groups.stored.values()), data.class_names)
+    caveats = [*groups.doubts, *_two_labels(list(groups.stored.values()), data.class_names)]
     if parent and parent.has_groups and train.group_keys is None:
         text = (
             "An earlier run of this line had data.group_column, and this one has none. Its held-out images "
@@ -57,6 +57,8 @@ def split(
     test = groups.limit(test, keys.test_limit, "data.test_limit")
     if val is None:
         val = train.without(np.flatnonzero(groups.is_inherited[train.groups]))
+        if len(val) < len(train) and len(np.unique(_groups(val))) < keys.folds:
+            raise _too_few_new("val", train, len(train) - len(val))
 
     fingerprint = splits.fingerprint(data, train, val, test)
     return data.as_dataset(train, val, test, fingerprint, caveats)
@@ -108,8 +110,8 @@ class _Groups:
     def __init__(self, data: Collection, seed: int, parent: Lineage | None) -> None:
         whole = data.splits()
         self._seed, self._digests = seed, {name: data.digests[name] for name in whole}
-        originals = data.originals()
         named = copies.group_keys([name for split in whole for name in data.group_names(split)])
+        originals, self.doubts = _originals(data, has_groups=bool(len(named)))
         numbers = copies.connected(len(originals), copies.with_firsts(originals), copies.with_firsts(named))
         columns = {"group_keys": named} if len(named) else {}
         self.stored = data.splits(groups=numbers, originals=originals, **columns)
@@ -142,12 +144,7 @@ class _Groups:
         positions = np.flatnonzero(is_drawn[members])
 
         if is_barred.any() and len(positions) < min(_FEWEST_REMAINING, size / 2):
-            or_groups = ", or on their values of data.group_column" * (pool.group_keys is not None)
-            raise UserError(
-                f"Too few images are left for the {_TITLES[name]} split: the run that this one starts from, "
-                f"or one before it, trained on {(~is_free).sum():,} of the {len(pool):,}{or_groups}. Add new "
-                "images, or start from other weights."
-            )
+            raise _too_few_new(name, pool, (~is_free).sum())
         if not len(positions) and name == "test":
             raise UserError(
                 f"No test split can be drawn. The {len(pool):,} images form {len(numbers):,} groups, and "
@@ -204,6 +201,35 @@ def _choose(
     if wanted and not total and len(free):
         is_drawn[free[np.lexsort((turns[free], sizes[free]))[0]]] = True
     return is_drawn
+
+
+def _too_few_new(name: str, pool: Split, trained: int) -> UserError:
+    or_groups = ", or on their values of data.group_column" * (pool.group_keys is not None)
+    return UserError(
+        f"Too few images are left for the {_TITLES[name]} split: the run that this one starts from, or one "
+        f"before it, trained on {trained:,} of the {len(pool):,}{or_groups}. Add new images, or start from "
+        "other weights."
+    )
+
+
+def _originals(data: Collection, has_groups: bool) -> tuple[np.ndarray, list[Caveat]]:
+    """A crowd is one picture if it lies in one class, and is at most half of it. A user's groups overrule."""
+    found, labels = data.likenesses(), np.concatenate(list(data.labels.values()))
+    if has_groups:
+        return found.originals, []
+    crowds, firsts = found.crowds, copies.with_firsts(found.crowds)[1]
+    is_mixed = np.isin(crowds, crowds[labels != labels[firsts]])
+    originals = found.joined(~is_mixed & (2 * np.bincount(crowds)[crowds] <= np.bincount(labels)[labels]))
+    if not (doubtful := np.flatnonzero(np.isin(crowds, crowds[originals != originals[firsts]]))).size:
+        return originals, []
+    names = [name for each in data.splits().values() for name in each.names()]
+    text = (
+        f"{len(doubtful):,} images are nearly identical to dozens of others, such as "
+        f"{one_line('; '.join(names[row] for row in doubtful[:_EXAMPLES]))}. They fill most of a class or "
+        "lie in several, so they count as different pictures. If they are copies or a video's frames, the "
+        "figures and confidences will look too good: name their groups in data.group_column."
+    )
+    return originals, [Caveat(text, of_validation=True)]
 
 
 def _groups(split: Split) -> np.ndarray:

@@ -101,7 +101,8 @@ class Lineage:
     def recognise(self, images: np.ndarray, group_keys: np.ndarray = _NO_KEYS) -> Acquaintance:
         """From their signatures, and their groups if they have any. `trained` covers the ancestors too."""
         known: Sequence[np.ndarray] = self.trained(), self.signatures("val"), self.signatures("test")
-        numbers = copies.find_originals(np.concatenate([images, *known]))
+        found = copies.find_likenesses(np.concatenate([images, *known]))
+        numbers = found.joined(~np.isin(found.crowds, self._look_alikes(found.crowds[len(images) :])))
         originals, *theirs = np.split(numbers, np.cumsum([len(each) for each in (images, *known[:-1])]))
         trained, validated, tested = (np.isin(originals, each) for each in theirs)
         if len(group_keys):
@@ -115,3 +116,11 @@ class Lineage:
                 np.where(is_held_out, *each) for each in ((same[0], trained), (same[1], validated))
             )
         return Acquaintance(trained, validated, tested, originals)
+
+    def _look_alikes(self, crowds: np.ndarray) -> np.ndarray:
+        """Those of its images' crowds in which the run saw several pictures."""
+        start = len(self.signatures("train"))
+        crowds = np.delete(crowds, slice(start, start + len(self.signatures("ancestors"))))
+        own = [self.arrays.get(f"{name}_originals", self.signatures(name)["digest"]) for name in _SPLITS]
+        pictures = np.concatenate([each.astype(np.int64) for each in own])
+        return crowds[pictures != pictures[copies.with_firsts(crowds)[1]]]

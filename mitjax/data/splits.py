@@ -5,11 +5,13 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
 
 import numpy as np
 
 from mitjax import console
 from mitjax.data import mapped
+from mitjax.data.copies import Likenesses
 from mitjax.data.stream import Stream
 from mitjax.errors import Caveat, UserError
 from mitjax.images.decoding import NEWEST, Decoding
@@ -19,7 +21,7 @@ TEST_SHARE = 0.2
 COLUMNS = ("rows", "groups", "originals", "group_keys")
 
 
-def _unknown(*_: str) -> np.ndarray:
+def _unknown(*_: str) -> NoReturn:
     raise NotImplementedError("These images come from no store.")
 
 
@@ -33,7 +35,7 @@ class Collection:
         file_names: Gives a split's files, from the data's root. Empty unless each image has a file.
         group_names: Gives a split's values of `data.group_column`, if there is one.
         signatures: Gives a split's signatures, as in `copies`.
-        originals: Gives a number for each image, one split after the other, which its copies share.
+        likenesses: Gives those of all images, one split after the other.
         warnings: What the user should hear at every start.
     """
 
@@ -47,7 +49,7 @@ class Collection:
     warnings: Sequence[str] = ()
     group_names: Callable[[str], Sequence[str]] = lambda split: []
     signatures: Callable[[str], np.ndarray] = _unknown
-    originals: Callable[[], np.ndarray] = _unknown
+    likenesses: Callable[[], Likenesses] = _unknown
 
     def splits(self, **columns: np.ndarray) -> dict[str, "Split"]:
         """Whole. Each of the `columns` runs through all of them."""

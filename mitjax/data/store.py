@@ -110,7 +110,7 @@ class Store:
             self.warnings,
             self._groups,
             self._signatures,
-            self._originals,
+            self._likenesses,
         )
 
     def _streamed(self, size: int, min_crop_area: float) -> Collection:
@@ -178,13 +178,13 @@ class Store:
     def _signatures(self, split: str) -> np.ndarray:
         return copies.as_signatures(self._column("digest")[split], self._thumbnails()[self._places()[split]])
 
-    def _originals(self) -> np.ndarray:
+    def _likenesses(self) -> copies.Likenesses:
         def find() -> np.ndarray:
             digests = np.concatenate([rows["digest"] for rows in self.index.values()])
-            return copies.find_originals(copies.as_signatures(digests, self._thumbnails()))
+            return np.stack(copies.find_likenesses(copies.as_signatures(digests, self._thumbnails())))
 
         found = memo.remembered(self.folder, f"copies {copies.VERSION}".encode(), find)
-        return found[np.concatenate(list(self._places().values()))]
+        return copies.Likenesses(*found[:, np.concatenate(list(self._places().values()))])
 
     def _places(self) -> dict[str, np.ndarray]:
         """Where each split's rows lie among all stored images."""

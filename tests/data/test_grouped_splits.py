@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mitjax.data.copies import read_signatures
 from mitjax.data.datasets import History, load_dataset
 from mitjax.data.grouped_splits import _choose
+from mitjax.data.image_list import ImageList
 from mitjax.data.lineage import Lineage
 from mitjax.errors import UserError
 from tests.custom.samples import config_of, load, save
@@ -45,6 +47,27 @@ def test_copies_stay_together_at_any_size_and_streamed(tmp_path):
     for number, keys in enumerate([{"image_size": 8}, {"stream": True}]):
         other = load(tmp_path, cache_dir=tmp_path / f".cache{number}", **keys)
         assert (seeds(other.val), seeds(other.test)) == (seeds(first.val), seeds(first.test))
+
+
+def test_many_near_copies_stay_together_unless_they_are_most_of_a_class(tmp_path):
+    def frames(root, seed, count=40):
+        for number in range(count):
+            levels = np.asarray(photo(seed)) + np.random.default_rng([count, number]).normal(
+                0, 3, (48, 48, 1)
+            )
+            save(root / "ab"[seed % 2] / f"{seed}.{number}.png", np.uint8(levels.clip(0, 255)))
+        return root
+
+    for seed in range(6):
+        frames(root := tmp_path / "videos", seed)
+    videos = load(root)
+    assert sum(len(seeds(each)) for each in (videos.train, videos.val, videos.test)) == 6
+    later = ImageList.of_files(list(frames(tmp_path / "later", min(seeds(videos.train)), 5).glob("*/*")))
+    assert Lineage.of(videos, None).recognise(read_signatures(later, videos.decoding)).trained.all()
+
+    parts = load(frames(frames(tmp_path / "parts", 0), 1))
+    assert len(parts.test) == 16 and "80 images are nearly identical" in said(parts)
+    assert not Lineage.of(parts, None).recognise(parts.test.signatures()).trained.any()
 
 
 def test_test_images_outlast_new_moved_and_removed_photos(tmp_path):
@@ -113,6 +136,8 @@ def test_nothing_that_an_ancestor_trained_on_is_held_out(tmp_path):
         assert seeds(third.test) >= seeds(second.test) and len(third.test) == 24
     with pytest.raises(UserError, match="Too few images are left for the test split"):
         after(first, photos(tmp_path / "trained", seeds(first.train)))
+    with pytest.raises(UserError, match="Too few images are left for the validation split"):
+        after(load(tmp_path / "first", folds=2), tmp_path / "first", folds=2)
     photos(tmp_path / "given/train", range(300, 320)), photos(tmp_path / "given/test", range(60))
     kept = after(first, tmp_path / "given", val_size=0)
     assert seeds(kept.test) == seeds(first.val) | seeds(first.test)

@@ -174,7 +174,9 @@ class Trainer:
     def _largest_batch(self) -> int:
         """Evaluation keeps no activations, so it has room for more images than a step."""
         pixels = _EVALUATED_PIXELS_ON_A_CPU if self.devices.is_cpu else _EVALUATED_PIXELS
-        return len(self.devices) * max(1, pixels // math.prod(self.dataset.image_shape[:2]))
+        # An image's features can be far larger than its three channels.
+        values = max(math.prod(each.image_shape) for each in (self.dataset, self.examples))
+        return len(self.devices) * max(1, 3 * pixels // values)
 
     def _evaluation_batch(self) -> int:
         largest, count = self._largest_batch(), max(len(self.dataset.val) // (self.config.data.folds or 1), 1)

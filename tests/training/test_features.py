@@ -141,3 +141,14 @@ def test_a_plan_is_of_the_head_alone(monkeypatch):
         for padding in (0, 1)
     )
     assert 0 < once["flops_per_device"] < cropped["flops_per_device"] / 5
+
+
+def test_the_memory_for_large_features_does_not_grow_with_the_images(tmp_path, monkeypatch):
+    wide = OWN_MODEL.replace("x = self.first(x)", "x = self.first(x)[:, None].repeat(1000, 1)")
+    (tmp_path / "wide.py").write_text(wide.replace("self.norm(x)", "self.norm(x.mean(1))"))
+    fill, sizes = trainers.Features.fill, []
+    monkeypatch.setattr(
+        trainers.Features, "fill", lambda self, body: sizes.append(body.batch_size) or fill(self, body)
+    )
+    train(tmp_path / "run", {"model.function": f"{tmp_path}/wide.py:Net", "num_epochs": 1})
+    assert sizes == [len(jax.devices())]

@@ -45,6 +45,8 @@ class Assessment:
     Attributes:
         stages: The test rows `BEFORE` calibration and, if there was one, `AFTER` it. `metrics` and
             `noise_floors` have the same keys, and so has `worst_gaps`.
+        are_promises_tested: If not, `sets` and `abstention` are of the rows that fitted the policy. Those
+            flatter it, so only their worst classes are reported.
     """
 
     n_val: int
@@ -63,6 +65,7 @@ class Assessment:
     positive_class: dict[str, Any] | None = None
     sets: SetFigures | None = None
     abstention: AbstentionFigures | None = None
+    are_promises_tested: bool = True
 
     def figures_json(self) -> dict[str, Any]:
         """As in `results.json`, where the policy is always a temperature."""
@@ -98,16 +101,21 @@ class Assessment:
         accepting: dict[str, Any] | None = None
         if policy and (rule := policy.set_rule):
             sets = {"target": rule.coverage, "per_class": rule.per_class}
-            sets |= self.sets._asdict() if self.sets else {}
+            sets |= self._outcome(self.sets)
         if policy and policy.accept_rule:
             accepting = policy.accept_rule._asdict() | {"confidence": abstention.CONFIDENCE}
-            accepting |= self.abstention._asdict() if self.abstention else {}
+            accepting |= self._outcome(self.abstention)
         return self.figures_json() | {
             "calibrator": policy and policy.method,
             "n_fit": policy and policy.n_fit,
             "sets": sets,
             "abstention": accepting,
         }
+
+    def _outcome(self, figures: SetFigures | AbstentionFigures | None) -> dict[str, Any]:
+        if figures is None:
+            return {}
+        return figures._asdict() if self.are_promises_tested else {"worst_class": figures.worst_class}
 
 
 @dataclasses.dataclass(frozen=True)

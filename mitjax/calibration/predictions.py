@@ -157,7 +157,7 @@ class ModelPredictions:
     scale: int = 1  # 100 for a lone score in percent
     score_columns: Sequence[str] | None = None
     fit_ids: np.ndarray | None = None
-    fit_warnings: Sequence[str] = ()  # what is known against them
+    fit_doubts: Sequence[str] = ()  # what is known against them; a calibrator keeps it
     origin: str | None = None  # the run or ensemble that gave the scores
 
     def in_order_of(self, other: "ModelPredictions") -> "ModelPredictions":

@@ -105,6 +105,7 @@ def fit_calibrator(
     labels: FileOrArrays | None = None,
     method: str = "auto",
     *,
+    val: FileOrArrays | None = None,
     kind: str | None = None,
     coverage: float | None = None,
     per_class: bool = False,
@@ -112,6 +113,8 @@ def fit_calibrator(
     **hints: Any,
 ) -> FittedCalibrator:
     """Fits a calibrator. Give it validation rows; of a run, or a file with both splits, it takes those.
+
+    `val` replaces them, as `--val` does: `fit_calibrator(run, val="saved/fresh.npz")` fits on new images.
 
     `method` is none, temperature, vector, matrix, isotonic or auto. `coverage` adds prediction sets, and
     `max_error` a threshold for deferring; half of the rows then fit the calibrator. Other keywords are those
@@ -121,9 +124,11 @@ def fit_calibrator(
         calibrator(new_logits), calibrator.sets(new_logits)
     """
     options = PolicyOptions(method, coverage, per_class, max_error)
-    model = find_one(scores).load(labels, None, None, Hints(kind, **hints))
+    model = find_one(scores).load(labels, None if val is None else find_one(val), None, Hints(kind, **hints))
+    if val is not None and model.val is None:
+        raise UserError(" ".join(["`val` has no rows to fit on.", *model.warnings]))
     calibrator = _fit(model, _rows_to_fit(model), options)
-    for warning in (*model.warnings, *calibrator.warnings):
+    for warning in dict.fromkeys([*model.warnings, *calibrator.warnings]):
         warnings.warn(warning, stacklevel=2)
     return calibrator
 
@@ -151,10 +156,13 @@ def calibrate(
     policy = calibrator.policy if calibrator else None
     assessor = Assessor(model.val, policy if model.val else None, model.class_names, num_bins, model.positive)
     assessment = assessor.assess(model.test)
-    first = [*model.warnings, *(policy.warnings if policy and not model.val else ())]
-    assessment = dataclasses.replace(
-        assessment, policy=policy, caveats=[*map(Caveat, first), *assessment.caveats]
-    )
+    caveats = [*map(Caveat, [*model.warnings, *(policy.warnings if policy else ())]), *assessment.caveats]
+    assessment = dataclasses.replace(assessment, policy=policy, caveats=list(dict.fromkeys(caveats)))
+    if rows and policy and not model.val and (policy.set_rule or policy.accept_rule):
+        fitted = Assessor(None, policy, model.class_names).assess(rows)
+        assessment = dataclasses.replace(
+            assessment, sets=fitted.sets, abstention=fitted.abstention, are_promises_tested=False
+        )
 
     ranking, advice = policy.ranking if policy else None, []
     if rows and not ranking and (options.method is None or must_rank) and calibrators.has_enough_rows(rows):
@@ -196,7 +204,7 @@ def _rows_to_fit(model: ModelPredictions) -> Predictions:
 def _fit(model: ModelPredictions, rows: Predictions, options: PolicyOptions) -> FittedCalibrator:
     is_promising = options.coverage is not None or options.max_error is not None
     distinct = without_copies(rows, model.fit_ids) if is_promising else rows
-    policy, found = fit_policy(distinct, options, model.class_names), list(model.fit_warnings)
+    policy, found = fit_policy(distinct, options, model.class_names), list(model.fit_doubts)
     if len(distinct) < len(rows):
         found.append(
             f"The {len(rows):,} validation rows repeat one another, by their ids or their scores. A "

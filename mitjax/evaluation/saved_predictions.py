@@ -63,8 +63,8 @@ class Saved(NamedTuple):
         is_new = bool(val and other.is_evaluation and str(val.source) != str(self.source))
         source, split = val.source if val else None, "test" if is_new else "val"
         model = load(self.source, labels, source, val_labels, hints, name, by=by, val_split=split)
-        known = other.warnings if model.val and not is_new else ()
-        return dataclasses.replace(model, origin=own.origin or other.origin, fit_warnings=known)
+        doubts = [*model.fit_doubts, *(other.warnings if model.val and not is_new else ())]
+        return dataclasses.replace(model, origin=own.origin or other.origin, fit_doubts=doubts)
 
     def inputs(self) -> list[str | None]:
         """What a command that reads these must not replace."""

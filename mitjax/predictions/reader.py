@@ -87,9 +87,8 @@ def load(
             "from 0 to 1."
         )
     like = fit if (fit.kind, fit.lone_class) == (model.kind, model.lone_class) else model
-    return dataclasses.replace(
-        model, val=fit.test, scale=like.scale, score_columns=like.score_columns, fit_ids=fit.fit_ids
-    )
+    model = dataclasses.replace(model, scale=like.scale, score_columns=like.score_columns)
+    return dataclasses.replace(model, val=fit.test, fit_ids=fit.fit_ids, fit_doubts=fit.fit_doubts)
 
 
 def load_scores(source: FileOrArrays, hints: Hints, expected: ScoreFormat) -> Scores:
@@ -137,10 +136,11 @@ def _labelled(
             Question(sheet, hints, known, known_kind, like.lone_class if like else None, label)
         )
         unused = _unused(sheet, reading, hints)
-        warnings = [*reading.warnings, *_about_weights(unused, "score_columns", reading.scores, hints)]
+        doubts = _about_weights(unused, "score_columns", reading.scores, hints)
         if label is not None:
             beside = [c for c in label_sheet.columns if c is not grouping and c.name != label.name]
-            warnings += _about_weights(beside, "label_column", [label], hints)
+            doubts += _about_weights(beside, "label_column", [label], hints)
+        warnings = [*reading.warnings, *doubts]
         found: TopLabel
         headings = None
         if reading.prediction is None:
@@ -172,6 +172,7 @@ def _labelled(
             scale=reading.scale if reading.positive else 1,
             score_columns=headings,
             fit_ids=originals[0] if originals else ids,
+            fit_doubts=doubts,
         )
 
 

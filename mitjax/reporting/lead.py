@@ -115,6 +115,10 @@ def next_step(summary: Summary) -> str:
         return in_a_sentence(advice)
     if (summary.get("abstention") or {}).get("threshold", 0) is None:
         return "hold out more validation rows, or allow a larger error."
+    if _has_a_group_that_is_off(summary):
+        return "do not count on the overall figures in a group that differs. Calibrate it on its own rows."
+    if _fails_a_class(summary):
+        return "if every class matters, use --coverage with --per-class."
     if state is Trust.UNKNOWN:
         return "test it on more labelled rows."
     if stage == BEFORE and not summary.get("calibrator"):
@@ -124,10 +128,6 @@ def next_step(summary: Summary) -> str:
         best = summary["ranking"][0]["calibrator"] if summary.get("ranking") else "auto"
         other = f"try `mitjax calibrate --calibrator {best}`, or " * (best != summary.get("calibrator"))
         return f"if that gap matters, {other}hold out more validation rows that are like the test rows."
-    if any(group["differs"] for group in (summary.get("groups") or {}).values()):
-        return "do not count on the overall figures in a group that differs. Calibrate it on its own rows."
-    if _fails_a_class(summary):
-        return "if every class matters, use --coverage with --per-class."
     return ""
 
 
@@ -141,12 +141,13 @@ def about_sets(summary: Summary) -> str:
     scope = "each class's rows" if sets["per_class"] else "the rows"
     text = f"Prediction sets are made to hold the true class in {100 * sets['target']:g}% of {scope}."
     if "coverage" in sets:
-        worst = sets["worst_class"]
         text += (
             f" On the test rows they do in {percent(sets['coverage'])}, with {sets['mean_size']:.2f} classes "
-            f"on average.{_BROKEN * (not sets['holds'])} The worst class is {worst['name']!r}, with "
-            f"{percent(1 - worst['misses'] / worst['n'])} of its {worst['n']:,} rows."
+            f"on average.{_BROKEN * (not sets['holds'])}"
         )
+    if worst := sets.get("worst_class"):
+        text += f" {_worst_class(sets)}, with {percent(1 - worst['misses'] / worst['n'])} of its"
+        text += f" {worst['n']:,} rows."
     return text + " To keep the promise for every class, add --per-class." * (not sets["per_class"])
 
 
@@ -166,11 +167,15 @@ def about_abstention(summary: Summary) -> str:
         text += _BROKEN * (not rule["holds"])
     if (worst := rule.get("worst_class")) and worst["misses"]:
         share = worst["misses"] / worst["n"]
-        text += f" The worst class is {worst['name']!r}: {percent(share)} of its {worst['n']:,} accepted"
-        text += " rows are wrong."
+        text += f" {_worst_class(rule)}: {percent(share)} of its {worst['n']:,} accepted rows are wrong."
         if share > rule["max_error"] and not (summary["sets"] or {}).get("per_class"):
             text += " For a promise that holds in every class, use --coverage with --per-class."
     return text
+
+
+def _worst_class(promise: Mapping[str, Any]) -> str:
+    opening = "The" if "holds" in promise else "In the rows that fitted it, the"
+    return f"{opening} worst class is {promise['worst_class']['name']!r}"
 
 
 def _fails_a_class(summary: Summary) -> bool:
@@ -182,6 +187,11 @@ def _fails_a_class(summary: Summary) -> bool:
         for promise, share in allowed
         if (worst := promise.get("worst_class"))
     )
+
+
+def _has_a_group_that_is_off(summary: Summary) -> bool:
+    """One that is only harder needs no calibrator of its own."""
+    return any(group["differs"].keys() - {"accuracy"} for group in (summary.get("groups") or {}).values())
 
 
 def _evidence(summary: Summary, stage: str) -> str:

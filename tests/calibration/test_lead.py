@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
+from mitjax.commands import calibrate
 from mitjax.evaluation.calibrated_model import calibration_report, fit_calibrator
 from tests.calibration.helpers import printed_summary, simulate, splits, summarize, words_of
 
@@ -55,3 +56,16 @@ def test_each_promise_names_its_worst_class():
         f"The worst class is '1': {np.mean(accepted[:, 1] <= 0):.2%} of its {len(accepted)} accepted" in text
     )
     assert text.count("--per-class") == 3 and "Next: if every class matters" in text
+
+
+def test_a_promise_without_test_rows_names_its_worst_class_too(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    scores = expit(random.normal(-4, 1.3, 4000))
+    labels = 1 * (random.random(4000) < scores)
+    np.savez(file := tmp_path / "val.npz", probabilities=np.c_[1 - scores, scores], labels=labels)
+    flags = ["--calibrator=none", "--coverage=0.9", "--max-error=0.07"]
+    assert calibrate.main([str(file), *flags, f"--save={tmp_path}/c.json"]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"fitted it, the worst class is '1', with 0.00% of its {labels.sum()} rows" in text
+    assert "fitted it, the worst class is '1': " in text and "Next: if every class matters" in text
+    assert "On the test rows" not in text and "It accepts" not in text

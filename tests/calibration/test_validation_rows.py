@@ -72,6 +72,16 @@ def test_ties_of_coarse_scores_are_no_copies(signal, count):
         assert len(without_copies(rows, None)) == count
 
 
+def test_a_calibrator_keeps_the_warning_about_the_weights_of_its_own_rows():
+    logits, labels = simulate(100)
+    plain, other = {"logits": logits, "labels": labels}, simulate(100, seed=1)
+    weighted = {"logits": other[0], "labels": other[1], "sample_weight": 1.0 + other[1]}
+    options = {"method": "none", "score_columns": ["logits"]}
+    assert "weights" in mitjax.fit_calibrator(weighted, **options).warnings[0]
+    assert "weights" in mitjax.fit_calibrator(plain, val=weighted, **options).warnings[0]
+    assert not mitjax.fit_calibrator(weighted, val=plain, **options).warnings
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("origins")
@@ -128,3 +138,5 @@ def test_a_fit_on_new_photos_takes_those_and_ends_the_warnings(run):
     assert TOO_FEW not in run("calibrate run0 --val ev/fresh.npz --save c.json")[2]
     assert json.loads(Path("c.json").read_text())["n_fit"] == 120
     assert TOO_FEW not in warnings_of_run()
+    in_python = mitjax.fit_calibrator("run0", method="temperature", val="ev/fresh.npz")
+    assert in_python.to_text() == Path("c.json").read_text()

@@ -24,7 +24,7 @@ from mitjax.data.splits import Collection
 from mitjax.data.stream import Stream
 from mitjax.errors import UserError
 from mitjax.images import cropping, levels, pictures, thumbnails
-from mitjax.images.decoding import FULL_WHITE, Decoding
+from mitjax.images.decoding import Decoding
 
 FORMAT_VERSION = 2
 _INDEX, _RECORDS = "index.zip", "tfds"
@@ -265,7 +265,7 @@ def find_or_write(
         return known, False
 
     ranges = [each.level_range for each in facts]
-    decoding = decoding.for_training(max((each[1] for each in ranges if each), default=FULL_WHITE))
+    decoding = decoding.for_training(max((each[1] for each in ranges if each), default=None))
     with memo.made_anew(folder) as partial:
         num_bytes = sum(each.num_bytes for each in facts)
         manifest = {

@@ -93,6 +93,6 @@ def write(files: ExportFiles, run: Run) -> list[str]:
 
 def _obstacle(decoding: Decoding) -> str | None:
     """What keeps another library from reading even plain images of the run's kind as the run does."""
-    if decoding.white_level < FULL_WHITE:
+    if decoding.has_deep_images or decoding.white_level < FULL_WHITE:
         return f"scales 16-bit images so that {decoding.white_level:,} is white"
     return "crops large images and leaves small ones whole" if decoding.centre_crop else None

@@ -15,6 +15,7 @@ class Decoding:
 
     Attributes:
         white_level: The level of a 16-bit image that becomes 255.
+        has_deep_images: Whether the training data had 16-bit images. It changes no pixel.
         centre_crop: The share of the shorter side that a square from the middle takes. With None, the whole
             image is stretched to a square.
         drafts_jpegs: Whether a large JPEG is shrunk while it is decoded, which is quicker.
@@ -34,10 +35,12 @@ class Decoding:
     inverts_deep_tiffs: bool = True
     refuses_doubts: bool = True
     sifts_files: bool = True
+    has_deep_images: bool = dataclasses.field(default=False, compare=False)
 
     def to_json(self) -> dict[str, float]:
         cropping = {"centre_crop": self.centre_crop} if self.centre_crop else {}
-        return {"version": self.version, "white_level": self.white_level, **cropping}
+        depth = {"has_deep_images": True} if self.has_deep_images else {}
+        return {"version": self.version, "white_level": self.white_level, **cropping, **depth}
 
     @staticmethod
     def from_json(stored: Mapping[str, Any] | None) -> "Decoding":
@@ -51,18 +54,21 @@ class Decoding:
         if (share := stored.get("centre_crop")) is not None and not 0 < share <= 1:
             raise ValueError(f"its images have the centre crop {share!r}")
         return dataclasses.replace(
-            _VERSIONS[stored["version"]], white_level=stored["white_level"], centre_crop=share
+            _VERSIONS[stored["version"]],
+            white_level=stored["white_level"],
+            centre_crop=share,
+            has_deep_images=bool(stored.get("has_deep_images")),
         )
 
-    def for_training(self, brightest: int = FULL_WHITE) -> "Decoding":
-        """This version, for data whose 16-bit images reach that level.
+    def for_training(self, brightest: int | None) -> "Decoding":
+        """This version, for data whose 16-bit images reach that level, if it has any.
 
         All images share one white level, so that a dark one stays darker than a bright one.
         """
-        if self.version == FIRST.version:
-            return FIRST
+        if self.version == FIRST.version or brightest is None:
+            return _VERSIONS[self.version]
         white = next(level for level in _WHITE_LEVELS if brightest <= level)
-        return dataclasses.replace(_VERSIONS[self.version], white_level=white)
+        return dataclasses.replace(_VERSIONS[self.version], white_level=white, has_deep_images=True)
 
     def for_predicting(self, has_own_images: bool) -> "Decoding":
         """Mends the earlier versions' faults where a model cannot have come to depend on them.

@@ -10,7 +10,7 @@ from PIL import Image, TiffImagePlugin
 from mitjax.data.image_list import read_any
 from mitjax.errors import UserError
 from mitjax.images.decoding import FIRST, NEWEST, Decoding
-from tests.custom.samples import image_case, load, noise, png_chunk, save
+from tests.custom.samples import class_folders, image_case, load, noise, png_chunk, save
 
 GREY = noise(0, (8, 8))
 
@@ -80,9 +80,10 @@ def test_the_depth_is_taken_from_the_data_and_a_darker_image_stays_darker(bits, 
         (tmp_path / name).mkdir()
         for kind, writer in WRITERS.items():
             (tmp_path / name / kind).write_bytes(writer(np.rint(grey * (white / 255)).astype(int)))
-    dataset = load(tmp_path)
+    dataset = load(class_folders(tmp_path, 2, ["other"]))  # Copies alone could not be split.
     assert dataset.decoding == load(tmp_path).decoding == Decoding(white_level=white)
-    found = all_pixels(dataset)
+    assert Decoding.from_json(dataset.decoding.to_json()).has_deep_images
+    found = {name: pixels for name, pixels in all_pixels(dataset).items() if "other" not in name}
     assert len(found) == 2 * len(WRITERS)
     for name, pixels in found.items():
         np.testing.assert_array_equal(pixels[..., 1], GREY if "bright" in name else GREY // 3, name)

@@ -81,7 +81,9 @@ def test_another_models_preprocessor_is_not_replaced(tmp_path, capsys):
     assert status == 2 and "preprocessor_config.json belongs to something else" in said
 
 
-@pytest.mark.parametrize("decoding", [{"centre_crop": 0.875}, {"white_level": 4095}])
+@pytest.mark.parametrize(
+    "decoding", [{"centre_crop": 0.875}, {"white_level": 4095}, {"has_deep_images": True}]
+)
 def test_no_processor_is_written_that_would_disagree_with_the_run(decoding, tmp_path, capsys):
     run, out = run_of("vit", tmp_path), tmp_path / "out"
     run_command(capsys, "export", run, "--out", out / "model.safetensors")

@@ -58,6 +58,12 @@ class Lineage:
         return cls(manifest, arrays)
 
     @classmethod
+    def of_set(cls, signatures: np.ndarray, originals: np.ndarray, group_keys: np.ndarray) -> "Lineage":
+        """Of images on which a calibrator may be fitted."""
+        arrays = {"val_signatures": signatures, "val_originals": originals, "val_group_keys": group_keys}
+        return cls({"format_version": FORMAT_VERSION, "is_built_in": False}, arrays)
+
+    @classmethod
     def read(cls, file: IO[bytes]) -> "Lineage":
         with np.load(file) as stored:
             arrays = dict(stored)
@@ -72,7 +78,7 @@ class Lineage:
         return content.getvalue()
 
     def signatures(self, *splits: str) -> np.ndarray:
-        return np.concatenate([self.arrays[f"{name}_signatures"] for name in splits])
+        return np.concatenate([self.arrays.get(f"{name}_signatures", _NOTHING) for name in splits])
 
     def group_keys(self, *splits: str) -> np.ndarray:
         return np.unique(np.concatenate([self.arrays.get(f"{name}_group_keys", _NO_KEYS) for name in splits]))

@@ -21,6 +21,7 @@ from mitjax.evaluation.mistakes import Mistakes, Pictures, most_confident_mistak
 from mitjax.evaluation.task import EvaluationTask
 from mitjax.evaluation.unseen_images import UnseenImages, unseen_images
 from mitjax.outputs import Output
+from mitjax.predictions.fitted_calibrator import fingerprint_of_rows
 from mitjax.predictions.provenance import Provenance
 from mitjax.runs.logits import write_logits
 from mitjax.runs.trained import Run
@@ -48,9 +49,12 @@ def evaluate(
         is_plain = len(members) == 1 and not task.mixup_inference
         given.check_model(names, provenance.origin, f"the run {first.stored}" if is_plain else "this one")
 
+    fitted_rows = given.origin.rows if given else None
+    fitted_on = next(filter(None, (run.saved_set(fitted_rows) for run in task.runs if fitted_rows)), None)
+
     summaries, confidences, mistakes = {}, {}, {}
     with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
-        unseen = unseen_images(_open_sets(task, first, Path(scratch)), task.runs, first.decoding)
+        unseen = unseen_images(_open_sets(task, first, Path(scratch)), task.runs, first.decoding, fitted_on)
         sets = unseen.sets
         ensemble = Ensemble(task, members, sets, Path(scratch))
         with console.progress_bar(total=ensemble.num_passes, unit=" images", leave=False, delay=1) as bar:
@@ -58,6 +62,11 @@ def evaluate(
             val = own["val"]._replace(logits=ensemble.validation_logits())
             assessor = Assessor.from_logits(val.logits, val.labels, names, given.policy if given else None)
             warnings = list(_calibrator_warnings(task, members, provenance, assessor.policy))
+            if fitted_rows and not fitted_on and fitted_rows != _fingerprint(val.logits, val.labels):
+                warnings.append(
+                    "The calibrator was fitted on images of which the run's folder has no record. If a set "
+                    "holds some of them, its calibrated figures look too good."
+                )
             for name in task.names:
                 bar.set_description(ascii(name)[1:-1], refresh=False)
                 logits, is_corrupted = ensemble.logits(name), name in task.corrupted
@@ -81,6 +90,8 @@ def evaluate(
                     )
                     with saved[name].open() as file:
                         write_logits(file, names, splits, provenance)
+                    if name in sets and labels is not None and (rows := _fingerprint(logits, labels)):
+                        first.stored.add_set(rows, unseen.records[name])
         fingerprints = {
             name: each.fingerprint(first.image_size, first.decoding) for name, each in sets.items()
         }
@@ -101,6 +112,11 @@ def evaluate(
     if len(members) == 1:
         first.stored.add_evaluation(result)
     return result, mistakes
+
+
+def _fingerprint(logits: np.ndarray, labels: np.ndarray) -> str | None:
+    """As a calibrator that is fitted on these rows has it."""
+    return fingerprint_of_rows(from_logits(logits, labels)) if len(labels) else None
 
 
 def _open_sets(task: EvaluationTask, run: Run, scratch: Path) -> dict[str, ImageSet]:

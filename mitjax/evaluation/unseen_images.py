@@ -19,18 +19,23 @@ from mitjax.text import shortlist
 
 
 class UnseenImages(NamedTuple):
-    """Of each set: the images that remain, numbers that their copies share, and how many were left out."""
+    """Of each set: the images that remain, numbers that their copies share, and how many were left out.
+
+    `records` know the remaining ones again.
+    """
 
     sets: dict[str, ImageSet]
     originals: dict[str, np.ndarray]
     left_out: dict[str, int]
     warnings: list[str]
+    records: dict[str, Lineage]
 
 
 def unseen_images(
-    sets: Mapping[str, ImageSet], runs: Sequence[StoredRun], decoding: Decoding
+    sets: Mapping[str, ImageSet], runs: Sequence[StoredRun], decoding: Decoding, fitted_on: Lineage | None
 ) -> UnseenImages:
-    found = UnseenImages({}, {}, {}, [])
+    """`fitted_on` has the images of a calibrator that was fitted on others than the runs' own."""
+    found = UnseenImages({}, {}, {}, [], {})
     # Seeds of one model have seen the same images.
     distinct = {
         (
@@ -42,9 +47,10 @@ def unseen_images(
         for run in runs
     }
     lineages = [each for run in distinct.values() if sets and (each := _lineage(run, found.warnings))]
+    lineages += [fitted_on] if fitted_on else []
     for name, whole in sets.items():
-        signatures = copies.read_signatures(whole.originals, decoding)
-        known = [lineage.recognise(signatures, copies.group_keys(whole.groups)) for lineage in lineages]
+        signatures, keys = copies.read_signatures(whole.originals, decoding), copies.group_keys(whole.groups)
+        known = [lineage.recognise(signatures, keys) for lineage in lineages]
         if whole.classes and not whole.groups and any(lineage.has_groups for lineage in lineages):
             found.warnings.append(
                 f"The set {name!r} is no table with the run's data.group_column. If it has new images of "
@@ -69,6 +75,9 @@ def unseen_images(
         originals = known[0].originals if known else copies.find_originals(signatures)
         found.sets[name], found.originals[name] = _subset(whole, rows), originals[rows]
         found.left_out[name] = len(seen)
+        found.records[name] = Lineage.of_set(
+            signatures[rows], originals[rows], keys[rows] if len(keys) else keys
+        )
     return found
 
 

@@ -194,13 +194,25 @@ class StoredRun:
         name = f"{EVALUATIONS}/{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}.json"
         content["created"] = datetime.datetime.now(datetime.UTC).isoformat()
         try:
-            (self.folder.path / EVALUATIONS).mkdir(exist_ok=True)
-            if name not in self.evaluation_names():
-                self.folder.write(name, json.dumps(content, allow_nan=False).encode())
+            self._add(name, json.dumps(content, allow_nan=False).encode())
         except Exception as error:  # A bucket's refusals are not all OSErrors.
             console.warn(f"The figures are not kept in {self}, so `report` will not show them ({error}).")
 
-    def evaluation_names(self) -> list[str]:
+    def add_set(self, rows: str, images: Lineage) -> None:
+        """Keeps the images of saved logits. `rows` is the fingerprint that a calibrator has of those."""
+        with contextlib.suppress(Exception):  # Whoever misses it warns.
+            self._add(f"{EVALUATIONS}/{rows}.npz", images.to_bytes())
+
+    def saved_set(self, rows: str) -> Lineage | None:
+        name = f"{EVALUATIONS}/{rows}.npz"
+        return _read_lineage(self.folder, name) if name in self.evaluation_names(".npz") else None
+
+    def _add(self, name: str, content: bytes) -> None:
+        (self.folder.path / EVALUATIONS).mkdir(exist_ok=True)
+        if name not in self.evaluation_names(Path(name).suffix):
+            self.folder.write(name, content)
+
+    def evaluation_names(self, suffix: str = ".json") -> list[str]:
         """From the run's folder."""
         try:
             found = names_in(self.folder.path / EVALUATIONS)
@@ -210,7 +222,7 @@ class StoredRun:
             raise UserError(
                 f"Cannot list {EVALUATIONS} in {self} ({error}). Check its permissions."
             ) from error
-        return sorted(f"{EVALUATIONS}/{name}" for name in found if name.endswith(".json") and name[0] != ".")
+        return sorted(f"{EVALUATIONS}/{name}" for name in found if name.endswith(suffix) and name[0] != ".")
 
     def read_evaluation(self, name: str) -> dict[str, Any]:
         try:
@@ -238,12 +250,14 @@ def is_released(description: Mapping[str, Any]) -> bool:
 
 
 def stored_lineage(folder: RunFolder) -> Lineage | None:
-    if not folder.holds(LINEAGE):
-        return None
+    return _read_lineage(folder, LINEAGE) if folder.holds(LINEAGE) else None
+
+
+def _read_lineage(folder: RunFolder, name: str) -> Lineage:
     try:
-        return Lineage.read(io.BytesIO((folder.path / LINEAGE).read_bytes()))
+        return Lineage.read(io.BytesIO((folder.path / name).read_bytes()))
     except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{LINEAGE} in {folder} cannot be read ({error}). {RESTORE}") from error
+        raise UserError(f"{name} in {folder} cannot be read ({error}). {RESTORE}") from error
 
 
 def stored_decoding(folder: RunFolder, description: Mapping[str, Any]) -> Decoding:

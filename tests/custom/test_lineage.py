@@ -81,6 +81,16 @@ def test_a_patient_who_was_trained_on_is_known_from_new_photos():
     assert any("'folder' is no table" in text for text in result["warnings"])
 
 
+def test_the_photos_on_which_a_calibrator_was_fitted_again_are_left_out(capsys):
+    train(photos(Path("one"), range(60)), "run")
+    mitjax.evaluate("run", {"fresh": photos(Path("fresh"), range(100, 130))}, save="ev")
+    assert run_command(capsys, "calibrate", "run", "--val", "ev/fresh.npz", "--save", "again.json")[0] == 0
+    sets = {"later": photos(Path("later"), range(120, 140), suffix="jpg")}
+    assert mitjax.evaluate("run", sets, calibrator="again.json")["left_out"] == {"later": 10}
+    shutil.rmtree("run/evaluations")
+    assert "has no record" in " ".join(mitjax.evaluate("run", sets, calibrator="again.json")["warnings"])
+
+
 def test_arrays_with_the_same_labels_are_not_taken_for_the_same_images():
     for seed in (0, 1):
         images = np.random.default_rng(seed).integers(0, 256, (20, 8, 8, 3), np.uint8)

@@ -18,7 +18,7 @@ _COMMANDS = {
     "predict": "label images with a trained run, with calibrated confidence",
     "evaluate": "score runs on other, corrupted or unknown images, alone or as an ensemble",
     "export": "write a trained run as ONNX or safetensors, to serve it without mitjax",
-    "plan": "compile a training step for a TPU slice, and tell whether it fits",
+    "plan": "compile a training step for GPUs or TPUs, and tell whether it fits",
     "sweep": "train a grid of methods, backbones and seeds",
     "report": "draw the paper's tables and figures from a folder of runs",
 }

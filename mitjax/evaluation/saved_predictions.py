@@ -60,7 +60,7 @@ class Saved(NamedTuple):
                 "model: `mitjax evaluate RUN --data NAME=FOLDER --save DIR` writes them for new images."
             )
         # A set that was evaluated is given for its own rows, and not for the run's that came with it.
-        is_new = bool(val and other.is_evaluation and str(val.source) != str(self.source))
+        is_new = val is not None and other.is_evaluation
         source, split = val.source if val else None, "test" if is_new else "val"
         model = load(self.source, labels, source, val_labels, hints, name, by=by, val_split=split)
         doubts = [*model.fit_doubts, *(other.warnings if model.val and not is_new else ())]

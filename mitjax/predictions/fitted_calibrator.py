@@ -149,6 +149,16 @@ class FittedCalibrator:
                 "mixup inference, give that command a file from `evaluate --save` in place of RUN."
             )
 
+    def was_fitted_on(self, rows: Predictions) -> bool:
+        return self.origin.rows == _fingerprint(rows)
+
+    def check_test_rows(self, rows: Predictions, name: str) -> None:
+        if self.was_fitted_on(rows):
+            raise UserError(
+                f"The calibrator was fitted on {name}, which would flatter its figures and its promises. "
+                "Test it on other images, or leave out --calibrator."
+            )
+
     def read(self, source: FileOrArrays, hints: Hints) -> Scores:
         self.check_origin(provenance_of(source).origin, "the one that gave these scores")
         return load_scores(source, hints, self.inputs)
@@ -195,10 +205,10 @@ def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy) -> Fitt
     inputs = ScoreFormat(
         model.kind, val.num_classes, names, zero, model.lone_class, model.scale, model.score_columns
     )
-    return FittedCalibrator(policy, inputs, Origin(model.origin, fingerprint_of_rows(val)))
+    return FittedCalibrator(policy, inputs, Origin(model.origin, _fingerprint(val)))
 
 
-def fingerprint_of_rows(rows: Predictions) -> str:
+def _fingerprint(rows: Predictions) -> str:
     return hashlib.sha256(np.ascontiguousarray(rows.gaps).data).hexdigest()[:16]
 
 

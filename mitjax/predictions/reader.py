@@ -73,8 +73,8 @@ def load(
     warnings = list(dict.fromkeys(model.warnings + fit.warnings))
     if is_repeat := _shares_rows(model.test, fit.test):
         warnings.append(
-            "The validation rows repeat the test rows, so no temperature was fitted: it would flatter the "
-            "model. Give validation rows that are not in the test set."
+            "The validation rows repeat the test rows, so they were left out: scaled figures would flatter "
+            "the model. Give validation rows that are not in the test set."
         )
     assumed = model.assumed + fit.assumed if val is not None or fit.kind != model.kind else model.assumed
     model = dataclasses.replace(model, assumed=assumed, warnings=warnings)

@@ -171,6 +171,12 @@ def show_setting(key: str, value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
+def setting_mark(key: str, value: Any) -> str:
+    """As it stands behind a method's name."""
+    group, _, option = key.partition(".")
+    return f"{option}={value}" if group == "method" else f"{key}={show_setting(key, value)}"
+
+
 def _section(runs: Sequence[ReportedRun], title: str, rivals: Collection[str]) -> Section:
     cells: dict[tuple[str, str], Seeds] = collections.defaultdict(lambda: Seeds([]))
     for run in runs:
@@ -214,10 +220,9 @@ def _method_label(run: ReportedRun, rivals: Collection[str] = (), runs: Iterable
     marks = ["your own"] if name in rivals and not origin and ORIGIN in run.recipe else []
     for key, value in run.recipe.items():
         group, _, option = key.partition(".")
-        if group == "method" and key not in (ORIGIN, CODE) and value not in (None, defaults.get(option)):
-            marks.append(f"{option}={value}")
-        elif group != "method" and key in run.tuned:
-            marks.append(f"{key}={show_setting(key, value)}")
+        is_changed = key not in (ORIGIN, CODE) and value not in (None, defaults.get(option))
+        if is_changed if group == "method" else key in run.tuned:
+            marks.append(setting_mark(key, value))
     return _marked(name, marks + code_marks(run, runs))
 
 

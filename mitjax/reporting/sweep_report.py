@@ -104,8 +104,8 @@ def _first_lines(sections: Sequence[Section], has_choice: bool, select: str | No
         few = sum(are_too_few(run["n_test"], run["noise_range"][1]) for run in rest)
         counts = {
             "calibrated within chance": len(rest) - few,
-            "off by more than chance": len(scaled) - len(rest),
-            "tested on too few rows to tell": few,
+            "miscalibrated": len(scaled) - len(rest),
+            "tested on too few rows to judge calibration": few,
         }
         told = [f"{count} {'are' if count > 1 else 'is'} {words}" for words, count in counts.items() if count]
         text += f" After scaling, {listed(told)}."

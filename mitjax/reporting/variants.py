@@ -18,6 +18,7 @@ from mitjax.reporting.sections import (
     code_marks,
     method_order,
     natural,
+    setting_mark,
     show_setting,
 )
 
@@ -33,11 +34,7 @@ class Variant(NamedTuple):
     seeds: Seeds
 
     def label(self, without: str = "") -> str:
-        marks = ", ".join(
-            f"{key.removeprefix('method.')}={show_setting(key, value)}"
-            for key, value in self.settings.items()
-            if key != without
-        )
+        marks = ", ".join(setting_mark(key, value) for key, value in self.settings.items() if key != without)
         return f"{self.method} ({marks})" if marks else self.method
 
 

@@ -26,12 +26,7 @@ from mitjax.errors import UserError
 from mitjax.files import user_path
 from mitjax.images.pictures import is_image_shape
 from mitjax.models.catalogue import NETWORKS, build_model
-from mitjax.predictions.fitted_calibrator import (
-    FittedCalibrator,
-    Origin,
-    fingerprint_of_rows,
-    open_calibrator,
-)
+from mitjax.predictions.fitted_calibrator import FittedCalibrator, Origin, open_calibrator
 from mitjax.predictions.new_scores import ScoreFormat
 from mitjax.run_files import CHECKPOINTS, LOGITS, MODEL_CODE
 from mitjax.runs.folder import RESTORE
@@ -214,7 +209,7 @@ def _has_other_rows(calibrator: FittedCalibrator, stored: StoredRun) -> bool:
     if calibrator.origin.rows is None or not stored.folder.holds(LOGITS):
         return False
     val = stored.splits["val"]
-    return not len(val.labels) or calibrator.origin.rows != fingerprint_of_rows(from_logits(*val[:2]))
+    return not len(val.labels) or not calibrator.was_fitted_on(from_logits(*val[:2]))
 
 
 def _checked(picture: Any) -> np.ndarray | Image.Image:

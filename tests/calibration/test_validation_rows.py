@@ -140,3 +140,5 @@ def test_a_fit_on_new_photos_takes_those_and_ends_the_warnings(run):
     assert TOO_FEW not in warnings_of_run()
     in_python = mitjax.fit_calibrator("run0", method="temperature", val="ev/fresh.npz")
     assert in_python.to_text() == Path("c.json").read_text()
+    assert run("calibrate ev/fresh.npz --val ev/fresh.npz --save c.json")[0] == 0
+    assert in_python.to_text() == Path("c.json").read_text()

@@ -29,7 +29,7 @@ class Bundling:
         small: dict[np.dtype, list[int]] = {}
         self._groups: list[list[int]] = []
         for index, leaf in enumerate(leaves):
-            if for_gpu and leaf.ndim and leaf.size <= _MOST_SMALL_VALUES:
+            if for_gpu and np.ndim(leaf) and leaf.size <= _MOST_SMALL_VALUES:
                 small.setdefault(leaf.dtype, []).append(index)
             else:
                 self._groups.append([index])
@@ -57,4 +57,4 @@ class Bundling:
         return jax.tree.unflatten(self._structure, self._turned(in_order, _OUTPUTS_LAST))
 
     def _turned(self, leaves: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
-        return [leaf.transpose(axes) if self._for_gpu and leaf.ndim == 4 else leaf for leaf in leaves]
+        return [leaf.transpose(axes) if self._for_gpu and np.ndim(leaf) == 4 else leaf for leaf in leaves]

@@ -42,11 +42,12 @@ def tuned(module, tuning):
 def test_bundles_give_back_every_array(kinds):
     rng = np.random.default_rng(0)
     tree = {"any": [rng.integers(99, size=shape).astype(dtype) for shape, dtype in kinds]}
+    tree["a user's counter"] = 3
     tree["vectors"] = list(rng.random((100, 2), np.float32))
     bundling = Bundling(tree, for_gpu=True)
     held = bundling.pack(tree)
-    assert len(held) <= len(kinds) + 3
-    assert all(isinstance(bundle, np.ndarray | np.generic) for bundle in held)
+    assert len(held) <= len(kinds) + 4
+    assert all(isinstance(bundle, np.ndarray | np.generic | int) for bundle in held)
     chex.assert_trees_all_equal(bundling.unpack(held), tree, strict=True)
 
 

@@ -119,7 +119,15 @@ def resample_after(policy: Policy, test: Predictions, val: Predictions, num_bins
 
     whole = test.calibrated_rows(policy.log_probabilities, num_bins)
     refits = itertools.cycle(refit() for _ in range(_NUM_REFITS))
-    return _estimates(compared_after_any_calibrator(AFTER), whole, refits)
+    found = _estimates(compared_after_any_calibrator(AFTER), whole, refits)
+    return {key: each._replace(resampled=_widened(each.resampled)) for key, each in found.items()}
+
+
+def _widened(draws: np.ndarray) -> np.ndarray:
+    """So few refits give their own spread only roughly. It is stretched as Student's t asks."""
+    by_refit = draws.reshape(-1, _NUM_REFITS)
+    stretch = stdtrit(_NUM_REFITS - 1, 0.975) / stdtrit(NUM_RESAMPLES - 1, 0.975)
+    return (by_refit + (stretch - 1) * (by_refit.mean(axis=0) - draws.mean())).ravel()
 
 
 def _seed_of(val: Predictions) -> int:

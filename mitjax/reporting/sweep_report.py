@@ -20,7 +20,7 @@ from mitjax.reporting.blocks import (
 from mitjax.reporting.digest import VAL
 from mitjax.reporting.findings import signed
 from mitjax.reporting.runs import Note, evaluated_metrics, tabulated_metrics
-from mitjax.reporting.sections import PLOTS, Panel, Section, Seeds, show_setting
+from mitjax.reporting.sections import PLOTS, Panel, Section, Seeds, method_order, show_setting
 from mitjax.reporting.variants import Search
 from mitjax.text import in_a_sentence, listed
 
@@ -92,7 +92,8 @@ def _first_lines(sections: Sequence[Section], has_choice: bool, select: str | No
     if not (runs := [run.results for seeds in cells for run in seeds.runs]):
         yield Heading(1, "No run has finished")
         return
-    methods, datasets = (list(dict.fromkeys(run[key] for run in runs)) for key in ("method", "dataset"))
+    methods = sorted({run["method"] for run in runs}, key=method_order)
+    datasets = list(dict.fromkeys(run["dataset"] for run in runs))
     yield Heading(
         1, f"{listed(methods) if len(methods) <= 3 else f'{len(methods)} methods'} on {listed(datasets)}"
     )

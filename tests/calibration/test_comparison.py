@@ -139,6 +139,13 @@ def test_a_calibrator_that_mends_a_bias_turns_the_ranking_round():
         compare_models(fair, {key: value for key, value in fair.items() if "test" in key}, calibrator="auto")
 
 
+def test_a_difference_that_only_the_refits_move_gets_the_t_interval_of_so_few():
+    values = np.random.default_rng(0).normal(size=10)
+    moved = Estimate(0.0, intervals._widened(np.tile(values, 50)))
+    found = judge([Estimate(0.0, np.zeros(500))], [moved], compared_metrics()["calibrated_nll"], 10_000)
+    assert found["interval"][1] == approx(stats.t.ppf(0.975, 9) * values.std(ddof=1), rel=0.02)
+
+
 def test_a_handful_of_rows_names_no_winner():
     result = compare_models(np.tile([2.0, -1], (3, 1)), np.tile([-1.0, 2], (3, 1)), labels=[1, 1, 1])
     assert (result["accuracy"]["difference"], result["accuracy"]["verdict"]) == (1, "inconclusive")

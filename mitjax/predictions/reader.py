@@ -21,6 +21,8 @@ from mitjax.predictions.question import Hints, Question, Reading, as_flag
 from mitjax.predictions.sheet import Column, Headings, Sheet
 from mitjax.text import shortlist
 
+_NOT_USED = " Not used: "
+
 
 class Scores(NamedTuple):
     scores: np.ndarray  # [rows, classes]
@@ -76,7 +78,9 @@ def load(
             "The validation rows repeat the test rows, so they were left out: scaled figures would flatter "
             "the model. Give validation rows that are not in the test set."
         )
-    assumed = model.assumed + fit.assumed if val is not None or fit.kind != model.kind else model.assumed
+    unused = fit.assumed[0].partition(_NOT_USED)[2]
+    is_alike = val is None and fit.kind == model.kind and model.assumed[0].endswith(unused)
+    assumed = model.assumed if is_alike else model.assumed + fit.assumed
     model = dataclasses.replace(model, assumed=assumed, warnings=warnings)
     if is_repeat:
         return model
@@ -267,7 +271,7 @@ def _ids(hints: Hints, num_rows: int, *sheets: Sheet, is_needed: bool = True) ->
 
 def _assumed(name: str, reading: Reading, unused: list[Column]) -> str:
     text = f"Read {name} as {reading}, {reading.reason}." if reading.reason else f"Read {name} as {reading}."
-    return text + f" Not used: {shortlist([column.name for column in unused], 20)}." * bool(unused)
+    return text + f"{_NOT_USED}{shortlist([column.name for column in unused], 20)}." * bool(unused)
 
 
 def _open(

@@ -105,6 +105,12 @@ def test_weights_are_refused_with_the_flag_that_goes_on_without_them(csv, name):
     assert model.assumed[0].endswith(f"Not used: '{name}', 'birth_weight'.")
 
 
+def test_an_unused_array_of_the_validation_rows_is_named_too():
+    arrays = {"test_prob": P, "test_label": Y2, "val_prob": 1 - P, "val_label": Y2}
+    assert len(load(arrays).assumed) == 1
+    assert load(arrays | {"val_age": NUMBERS}).assumed[1].endswith("Not used: 'val_age'.")
+
+
 RANKS, FALLING = np.argsort(-P3), -np.sort(-P3)
 
 

@@ -22,6 +22,11 @@ _SIZES_FROM_SCRATCH = SizeRange(8, 128)
 _SIZES_PRETRAINED = SizeRange(64, 224)
 _ANY_SIZE = SizeRange(1, 4096)
 _IMAGENET_IN_TFDS, _IMAGENET_VAL_SIZE = "imagenet2012", 10_000
+_FROM_EXPORT = Caveat(
+    "An export does not tell which images trained it. If this run's validation or test images are among "
+    "those, its figures and confidences look too good. Give the run's folder as model.pretrained.",
+    of_validation=True,
+)
 
 
 class History(NamedTuple):
@@ -31,12 +36,14 @@ class History(NamedTuple):
         is_released: Whether a release began it, which drew one's own images by row too.
         own: The record of a run that has begun.
         parent: That of the run from which a new one starts.
+        is_from_export: Whether it starts from a run's exported weights, which come without that record.
     """
 
     decoding: Decoding = NEWEST
     is_released: bool = False
     own: Lineage | None = None
     parent: Lineage | None = None
+    is_from_export: bool = False
 
 
 _NEW = History()
@@ -67,9 +74,9 @@ def load_dataset(
 
     if not (dataset := history.own and history.own.restore(collection, data.val_size)):
         dataset = (_split_own if is_own else _split_built_in)(collection, data, source, history)
-        dataset = dataclasses.replace(dataset, asked_val_size=data.val_size)
-        if data.balanced:
-            dataset = dataclasses.replace(dataset, caveats=[*dataset.caveats, balancing_caveat(dataset)])
+        caveats = [*dataset.caveats, *[_FROM_EXPORT] * history.is_from_export]
+        caveats += [balancing_caveat(dataset)] if data.balanced else []
+        dataset = dataclasses.replace(dataset, asked_val_size=data.val_size, caveats=caveats)
     if not data.folds:
         return dataset
     groups = dataset.val.rows if dataset.val.groups is None else dataset.val.groups

@@ -74,7 +74,10 @@ def evaluate(
                 if labels is None:
                     confidences[name] = assessor.confidence(logits)
                 else:
-                    assessment = assessor.assess(from_logits(logits, labels))
+                    predictions = from_logits(logits, labels)
+                    if given:
+                        given.check_test_rows(predictions, f"the set {name!r}")
+                    assessment = assessor.assess(predictions)
                     if is_corrupted:  # Over fifty sets of a thousand classes would be too much to read.
                         assessment = dataclasses.replace(assessment, classes=None, positive_class=None)
                     elif with_mistakes:

@@ -61,9 +61,10 @@ def unseen_images(
             is_seen |= uses.trained | uses.validated
         seen, rows = np.flatnonzero(is_seen), np.flatnonzero(~is_seen)
         examples = shortlist([whole.originals.names[row] for row in seen.tolist()], 3)
+        related = "are copies of such images" + " or in their groups" * bool(whole.groups)
         problem = (
             f"{len(seen):,} of the {whole.size:,} images of the set {name!r} trained or calibrated the "
-            f"model, or are copies of such images{' or share their group' * bool(whole.groups)}: {examples}."
+            f"model, or {related}: {examples}."
         )
         if not len(rows):
             renaming = " If other groups have the same names, rename them." * bool(whole.groups)

@@ -113,6 +113,12 @@ def test_a_released_parent_is_known_from_its_data_or_refused(tmp_path, capsys):
         assert {*stored["val_ids"], *stored["test_ids"]} <= held_out
     assert json.loads(Path("child/results.json").read_text())["n_test"] == 12
 
+    assert run_command(capsys, "export", "child", "--out", "weights/model.safetensors")[0] == 0
+    others = "--config.model.pretrained=weights/model.safetensors", "--config.data.path=moved"
+    assert (
+        "does not tell which images" in run_command(capsys, "train", *flags[:-1], *others, "--workdir=x")[2]
+    )
+
     shutil.copytree("moved", "photos")
     assert mitjax.evaluate("finished/plain", {"all": "moved"})["left_out"] == {"all": 48}
     make_photos("photos/red/more", 1, seed=9)

@@ -146,7 +146,7 @@ def about_sets(summary: Summary) -> str:
             f"on average.{_BROKEN * (not sets['holds'])}"
         )
     if worst := sets.get("worst_class"):
-        text += f" {_worst_class(sets)}, with {percent(1 - worst['misses'] / worst['n'])} of its"
+        text += f" {_worst_class(sets)}: they hold it in {percent(1 - worst['misses'] / worst['n'])} of its"
         text += f" {worst['n']:,} rows."
     return text + " To keep the promise for every class, add --per-class." * (not sets["per_class"])
 

@@ -51,7 +51,7 @@ def test_each_promise_names_its_worst_class():
     covered, accepted = calibrator.sets(rare)[:, 1].mean(), rare[calibrator.accepts(rare)]
     assert covered < 0.2
     text = words_of(summary)
-    assert f"The worst class is '1', with {covered:.2%} of its {len(rare)} rows." in text
+    assert f"The worst class is '1': they hold it in {covered:.2%} of its {len(rare)} rows." in text
     assert (
         f"The worst class is '1': {np.mean(accepted[:, 1] <= 0):.2%} of its {len(accepted)} accepted" in text
     )
@@ -66,6 +66,6 @@ def test_a_promise_without_test_rows_names_its_worst_class_too(tmp_path, capsys)
     flags = ["--calibrator=none", "--coverage=0.9", "--max-error=0.07"]
     assert calibrate.main([str(file), *flags, f"--save={tmp_path}/c.json"]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    assert f"fitted it, the worst class is '1', with 0.00% of its {labels.sum()} rows" in text
-    assert "fitted it, the worst class is '1': " in text and "Next: if every class matters" in text
+    assert f"fitted it, the worst class is '1': they hold it in 0.00% of its {labels.sum()} rows" in text
+    assert text.count("fitted it, the worst class is '1': ") == 2 and "Next: if every class matters" in text
     assert "On the test rows" not in text and "It accepts" not in text

@@ -131,6 +131,13 @@ def test_a_calibrator_knows_its_run_and_what_speaks_against_its_rows(run, source
         mitjax.load_run("run1", "c.json")
 
 
+def test_a_calibrator_is_not_tested_on_the_rows_that_fitted_it(run):
+    with np.load("copy.npz") as saved:
+        mitjax.fit_calibrator(saved["test_logits"], saved["test_labels"], "none").save("c.json")
+    status, _, notes = run("evaluate run0 --calibrator c.json")
+    assert status == 2 and "fitted on the set 'test'" in notes
+
+
 def test_a_fit_on_new_photos_takes_those_and_ends_the_warnings(run):
     with np.load("copy.npz") as saved:
         mitjax.fit_calibrator(saved["val_logits"], saved["val_labels"], "none").save("c.json")

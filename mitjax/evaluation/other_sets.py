@@ -21,7 +21,7 @@ from mitjax.evaluation.mistakes import Mistakes, Pictures, most_confident_mistak
 from mitjax.evaluation.task import EvaluationTask
 from mitjax.evaluation.unseen_images import UnseenImages, unseen_images
 from mitjax.outputs import Output
-from mitjax.predictions.fitted_calibrator import _fingerprint as fingerprint_of_rows
+from mitjax.predictions.fitted_calibrator import fingerprint_of_rows
 from mitjax.predictions.provenance import Provenance
 from mitjax.runs.logits import write_logits
 from mitjax.runs.trained import Run

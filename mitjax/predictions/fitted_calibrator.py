@@ -150,7 +150,7 @@ class FittedCalibrator:
             )
 
     def was_fitted_on(self, rows: Predictions) -> bool:
-        return self.origin.rows == _fingerprint(rows)
+        return self.origin.rows == fingerprint_of_rows(rows)
 
     def check_test_rows(self, rows: Predictions, name: str) -> None:
         if self.was_fitted_on(rows):
@@ -205,10 +205,10 @@ def fitted_on(model: ModelPredictions, val: Predictions, policy: Policy) -> Fitt
     inputs = ScoreFormat(
         model.kind, val.num_classes, names, zero, model.lone_class, model.scale, model.score_columns
     )
-    return FittedCalibrator(policy, inputs, Origin(model.origin, _fingerprint(val)))
+    return FittedCalibrator(policy, inputs, Origin(model.origin, fingerprint_of_rows(val)))
 
 
-def _fingerprint(rows: Predictions) -> str:
+def fingerprint_of_rows(rows: Predictions) -> str:
     return hashlib.sha256(np.ascontiguousarray(rows.gaps).data).hexdigest()[:16]
 
 

@@ -115,7 +115,8 @@ def _expand(grid: Grid) -> list[Cell]:
             changes = {key: value for key, value in values.items() if value != plain.get(key, ...)}
             folder = _name(PurePath(file).stem, model, changes)
             if _holds_other_code(f"{root}/{folder}", code := _code_of(model)):
-                folder += f",code={hashlib.sha256(str(code).encode()).hexdigest()[:8]}"
+                # A report marks the versions of code by the same digits.
+                folder += f",code={'-'.join(fingerprint[:8] for fingerprint in code.values())}"
             for seed in axes.get("seed", [str(model.seed)]):
                 config = copy.deepcopy(model)
                 apply_override(config, "seed", seed)

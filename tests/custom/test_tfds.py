@@ -34,14 +34,14 @@ class LocalShades(tfds.core.GeneratorBasedBuilder):
     def _generate_examples(self, count, has_labels):
         for number in range(count):
             name = list(LEVELS)[number % 2]
-            yield (
-                number,
-                {"image": self._image(LEVELS[name]), "label": name if has_labels else -1, "note": ""},
-            )
+            # Copies would be left out. The first pixel tells the class.
+            pixels = np.random.default_rng([count, number]).integers(256, size=(12, 12), dtype=np.uint8)
+            pixels[0, 0] = LEVELS[name]
+            yield number, {"image": self._image(pixels), "label": name if has_labels else -1, "note": ""}
 
-    def _image(self, level):
+    def _image(self, pixels):
         file = io.BytesIO()
-        Image.new("L", (12, 12), level).save(file, "PNG")
+        Image.fromarray(pixels).save(file, "PNG")
         return io.BytesIO(file.getvalue())
 
 
@@ -49,13 +49,13 @@ class LocalTensors(LocalShades):
     def _features(self):
         return super()._features() | {"image": tfds.features.Tensor(shape=(12, 12, 3), dtype=np.uint8)}
 
-    def _image(self, level):
-        return np.full((12, 12, 3), level, np.uint8)
+    def _image(self, pixels):
+        return np.dstack([pixels] * 3)
 
 
 class LocalDamaged(LocalShades):
-    def _image(self, level):
-        return super()._image(level) if level == LEVELS["dark"] else io.BytesIO(b"no image")
+    def _image(self, pixels):
+        return super()._image(pixels) if pixels[0, 0] == LEVELS["dark"] else io.BytesIO(b"no image")
 
 
 class LocalConfigured(LocalShades):
@@ -68,7 +68,7 @@ class LocalUnlabelled(LocalShades):
 
 
 class LocalNeedsTensorflow(LocalShades):
-    def _image(self, level):
+    def _image(self, pixels):
         from tensorflow_datasets.core.utils.lazy_imports_utils import tensorflow
 
         return tensorflow.zeros((12, 12, 3), "uint8").numpy()

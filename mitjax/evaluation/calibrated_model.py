@@ -11,9 +11,9 @@ import numpy as np
 from mitjax.calibration import calibrators, checks, subgroups
 from mitjax.calibration.assessment import Assessment, Assessor, check_splits
 from mitjax.calibration.calibrators import Ranking
-from mitjax.calibration.copies import without_copies
 from mitjax.calibration.policy import PolicyOptions, fit_policy, too_few_rows
 from mitjax.calibration.predictions import ModelPredictions, Predictions, Rows
+from mitjax.calibration.repeats import without_copies
 from mitjax.errors import Caveat, UserError
 from mitjax.evaluation import mistakes
 from mitjax.evaluation.saved_predictions import Saved, find_one

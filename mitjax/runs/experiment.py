@@ -29,7 +29,7 @@ from mitjax.runs.first_weights import is_export, is_run, loader
 from mitjax.runs.fold_logits import FoldLogits, fold_caveats
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import PACING_KEYS, assume_code, default_workdir, describe, identity, inspect_folder
-from mitjax.runs.records import library_versions, write_logs, write_results
+from mitjax.runs.results import library_versions, write_logs, write_results
 from mitjax.runs.stored import StoredRun, is_released, stored_decoding, stored_lineage
 from mitjax.runs.trained import Run
 from mitjax.training import clusters, hosts

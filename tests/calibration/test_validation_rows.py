@@ -11,8 +11,8 @@ from scipy.special import expit, softmax
 
 import mitjax
 from mitjax.calibration.calibrators import CALIBRATORS
-from mitjax.calibration.copies import without_copies
 from mitjax.calibration.predictions import from_logits, from_probabilities
+from mitjax.calibration.repeats import without_copies
 from tests.calibration.helpers import simulate
 from tests.custom.samples import noise, run_command, save
 

@@ -26,7 +26,8 @@ from mitjax.images.decoding import NEWEST
 from mitjax.images.pixels import to_pixels
 
 COUNT, COPIED = 1000, 100
-rng = np.random.default_rng(1)
+# The search's limits were chosen on the drawings of the seed 1.
+rng = np.random.default_rng(2)
 
 
 def encoded(picture: Image.Image, quality: int | None = None) -> bytes:
@@ -187,7 +188,8 @@ def main() -> None:
     if not args.times:
         return measure_groups(args.photos)
     measure_growth()
-    for case in ((3000, 32, None, 32), (100, 400, None, 128), (300, 400, 90, 128), (60, 1000, 90, 224)):
+    pngs, jpegs = [(3000, 32, None, 32), (100, 400, None, 128)], [(300, 400, 90, 64), (300, 400, 90, 128)]
+    for case in (*pngs, *jpegs, (100, 1000, 90, 224)):
         measure_share(*case, is_streamed=False)
     measure_share(300, 400, 90, 224, is_streamed=True)
 

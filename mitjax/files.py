@@ -27,6 +27,11 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return path
 
 
+def user_cache() -> Path:
+    """Raises a RuntimeError if the user has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mitjax"
+
+
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a hidden name at which to write a file or a folder. It becomes `path` if the block succeeds.

@@ -157,6 +157,7 @@ class ModelPredictions:
     scale: int = 1  # 100 for a lone score in percent
     score_columns: Sequence[str] | None = None
     fit_ids: np.ndarray | None = None
+    fit_relatives: np.ndarray | None = None
     fit_doubts: Sequence[str] = ()  # what is known against them; a calibrator keeps it
     origin: str | None = None  # the run or ensemble that gave the scores
 

@@ -7,15 +7,34 @@ from mitjax.calibration.predictions import Predictions
 _COMPARED_CLASSES = 64
 _FEWEST_DISTINCT, _LEAST_REPEATS = 10, 0.05
 _MOST_CONFLICTS = 0.05
+_MATCHED_CLASSES, _ROUNDING = 8, 2e-4
 # Ties show in mistakes that share their scores with other labels. Where mistakes are too few to
 # tell, they show in scores that are one step apart.
 _MOST_MIXED, _MISTAKES_THAT_TELL, _MOST_NEIGHBOURS = 0.2, 10, 0.1
 
 
-def without_copies(rows: Predictions, ids: np.ndarray | None) -> Predictions:
-    if ids is not None:
+def without_copies(
+    rows: Predictions, ids: np.ndarray | None, relatives: np.ndarray | None = None
+) -> Predictions:
+    """Rows with the same number in `relatives` are known to depend on each other. Ids only suggest it."""
+    if relatives is not None:
+        # A group's first file need not be a typical one.
+        order = np.random.default_rng(0).permutation(len(rows))
+        rows = rows.take(np.sort(order[np.unique(relatives[order], return_index=True)[1]]))
+    elif ids is not None:
         rows = rows.take(_first_of_each_id(rows.labels, ids))
     return rows.take(_first_of_each_score(rows))
+
+
+def mostly_among(logits: np.ndarray, others: np.ndarray) -> bool:
+    """Whether most of these rows are among the others, to rounding. They are then of the same images."""
+    from scipy.spatial import KDTree  # Slow to import.
+
+    if not (len(logits) and len(others)):
+        return False
+    ours, theirs = (each[:, :_MATCHED_CLASSES].clip(-1e4, 1e4) for each in (logits, others))
+    distances, _ = KDTree(theirs).query(ours, p=np.inf, distance_upper_bound=_ROUNDING * ours.std())
+    return bool(np.isfinite(distances).mean() > 0.5)
 
 
 def _first_of_each_id(labels: np.ndarray, ids: np.ndarray) -> np.ndarray | slice:

@@ -86,6 +86,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
                 "train_limit": placeholder(int),
                 "test_limit": placeholder(int),
                 "split_seed": 0,
+                "assume_unseen": False,
                 "mean": placeholder(tuple),
                 "std": placeholder(tuple),
                 "flip": False,

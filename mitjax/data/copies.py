@@ -21,8 +21,8 @@ from mitjax.images.decoding import Decoding
 # All that is kept of an image to know it again.
 SIGNATURE = np.dtype([("digest", "<u8"), ("thumbnail", thumbnails.THUMBNAIL)])
 MOST_COPIES = 32
-# The cache keeps what was found. Count this up with any change to the search.
-VERSION = 4
+# The cache keeps what was found. Count this up with any change to the search or the thumbnails.
+VERSION = 5
 
 # Distances are between patterns of length 1, so unrelated images lie about 1.4 apart.
 _FARTHEST_COPY = 0.35
@@ -33,6 +33,8 @@ _GAP = 0.6
 _CORE, _SUREST_CORE = 0.8, 0.04
 # With such a core and no gap, neighbours this near are a crowd.
 _CROWD_REACH = 0.15
+# Among look-alikes this near, a change of tone or sharpness moves a copy about as far as they differ.
+_CLOSE_LOOK = 0.1
 # In cycles across the picture, doubled. Finer detail is mostly what a JPEG or a resize changes.
 _HIGHEST_FREQUENCY = 10
 # In levels of 255.
@@ -103,9 +105,10 @@ def find_likenesses(signatures: np.ndarray) -> Likenesses:
     # A flat image has no pattern to go by. Only its own file is its copy.
     has_pattern = noise < _FARTHEST_COPY
     same = np.flatnonzero(has_pattern[alike])
+    searched = firsts[has_pattern]
     near, crowded = (
-        np.hstack([some[:, _tones_agree(*pictures[some])] for some in _chunks(firsts[has_pattern][pairs])])
-        for pairs in _near_pairs(patterns[has_pattern], noise[has_pattern])
+        np.hstack([some[:, _tones_agree(*pictures[some])] for some in _chunks(searched[pairs])])
+        for pairs in _near_pairs(patterns[has_pattern], noise[has_pattern], pictures["grey"][searched])
     )
     sure = with_firsts(signatures["digest"]), (same, firsts[alike[same]]), near
     return Likenesses(connected(len(signatures), *sure), connected(len(signatures), *sure, crowded))
@@ -136,12 +139,12 @@ def _chunks(values: np.ndarray) -> list[np.ndarray]:
     return np.array_split(values, 1 + values.shape[-1] // _CHUNK, axis=-1)
 
 
-def _near_pairs(patterns: np.ndarray, noise: np.ndarray) -> list[np.ndarray]:
+def _near_pairs(patterns: np.ndarray, noise: np.ndarray, grey: np.ndarray) -> list[np.ndarray]:
     """Each pattern with its neighbours up to the last gap among them, and with its crowd. As two rows."""
     if len(patterns) < 3:
         return [np.empty((2, 0), int)] * 2
-    near, cosines = neighbours.nearest(patterns, MOST_COPIES + 1)
-    distances = np.sqrt((2 - 2 * cosines).clip(0) + noise[:, None] ** 2)
+    near, squares = _neighbours(patterns, grey)
+    distances = np.sqrt(squares.clip(0) + noise[:, None] ** 2)
     within, beyond, place = distances[:, :-1], distances[:, 1:], np.arange(distances.shape[1] - 1)
     is_last = (within < _FARTHEST_COPY) & (within < _GAP * beyond)
     is_last &= distances[:, place // 4] < np.maximum(_CORE / (place + 1), _SUREST_CORE)
@@ -151,6 +154,27 @@ def _near_pairs(patterns: np.ndarray, noise: np.ndarray) -> list[np.ndarray]:
     is_core &= ~is_last[:, len(place) // 4 :].any(1)
     is_crowd = is_near & (is_core[:, None] | is_core[near])
     return [np.stack([one, near[one, places]]) for one, places in map(np.nonzero, (is_copy, is_crowd))]
+
+
+def _neighbours(patterns: np.ndarray, grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each pattern's neighbours, the nearest first, and their squared distances."""
+    near, cosines = neighbours.nearest(patterns, MOST_COPIES + 1)
+    squares = 2 - 2 * cosines
+    for rows in _chunks(np.flatnonzero(squares[:, 0] < _CLOSE_LOOK**2)):
+        steps = (patterns[near[rows]] - patterns[rows, None]) / neighbours.LENGTH
+        rest = (steps**2).sum(2) - ((steps @ _edits(grey[rows])) ** 2).sum(2)
+        order = np.argsort(rest, kind="stable")
+        near[rows], squares[rows] = (np.take_along_axis(each, order, 1) for each in (near[rows], rest))
+    return near, squares
+
+
+def _edits(grey: np.ndarray) -> np.ndarray:
+    """For each thumbnail, orthonormal directions in which a change of tone or sharpness moves its pattern."""
+    levels = grey - grey.mean((1, 2), keepdims=True)
+    padded = np.pad(levels, ((0, 0), (1, 1), (1, 1)), "edge")
+    blurred = padded[:, :-2, 1:-1] + padded[:, 2:, 1:-1] + padded[:, 1:-1, :-2] + padded[:, 1:-1, 2:]
+    changes = np.stack([levels, levels**2, blurred], 1).reshape(-1, len(_waves())) @ _waves()
+    return np.linalg.qr(changes.reshape(len(grey), 3, _waves().shape[1]).swapaxes(1, 2))[0]
 
 
 def _patterns(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -22,11 +22,6 @@ _SIZES_FROM_SCRATCH = SizeRange(8, 128)
 _SIZES_PRETRAINED = SizeRange(64, 224)
 _ANY_SIZE = SizeRange(1, 4096)
 _IMAGENET_IN_TFDS, _IMAGENET_VAL_SIZE = "imagenet2012", 10_000
-_FROM_EXPORT = Caveat(
-    "An export does not tell which images trained it. If this run's validation or test images are among "
-    "those, its figures and confidences look too good. Give the run's folder as model.pretrained.",
-    of_validation=True,
-)
 
 
 class History(NamedTuple):
@@ -36,14 +31,12 @@ class History(NamedTuple):
         is_released: Whether a release began it, which drew one's own images by row too.
         own: The record of a run that has begun.
         parent: That of the run from which a new one starts.
-        is_from_export: Whether it starts from a run's exported weights, which come without that record.
     """
 
     decoding: Decoding = NEWEST
     is_released: bool = False
     own: Lineage | None = None
     parent: Lineage | None = None
-    is_from_export: bool = False
 
 
 _NEW = History()
@@ -74,8 +67,7 @@ def load_dataset(
 
     if not (dataset := history.own and history.own.restore(collection, data.val_size)):
         dataset = (_split_own if is_own else _split_built_in)(collection, data, source, history)
-        caveats = [*dataset.caveats, *[_FROM_EXPORT] * history.is_from_export]
-        caveats += [balancing_caveat(dataset)] if data.balanced else []
+        caveats = [*dataset.caveats, *([balancing_caveat(dataset)] if data.balanced else [])]
         dataset = dataclasses.replace(dataset, asked_val_size=data.val_size, caveats=caveats)
     if not data.folds:
         return dataset

@@ -31,12 +31,6 @@ def split(
     train, val, test = given["train"], given.get("val"), given.get("test")
 
     caveats = [*groups.doubts, *_two_labels(list(groups.stored.values()), data.class_names)]
-    if parent and parent.has_groups and train.group_keys is None:
-        text = (
-            "An earlier run of this line had data.group_column, and this one has none. Its held-out images "
-            "may be of groups that were trained on, so its figures may look too good."
-        )
-        caveats.append(Caveat(text, of_validation=True))
     if test:
         test = without_inherited(test, "test", groups.is_inherited[test.groups], caveats)
     if val:

@@ -52,6 +52,7 @@ class Lineage:
             "fingerprint": dataset.fingerprint,
             "asked_val_size": dataset.asked_val_size,
             "is_built_in": dataset.train.originals is None,
+            "has_gap": bool(parent and parent.has_gap),
             "origins": {name: split.origin for name, split in splits.items()},
             "caveats": [caveat._asdict() for caveat in dataset.caveats],
         }
@@ -62,6 +63,11 @@ class Lineage:
         """Of images on which a calibrator may be fitted."""
         arrays = {"val_signatures": signatures, "val_originals": originals, "val_group_keys": group_keys}
         return cls({"format_version": FORMAT_VERSION, "is_built_in": False}, arrays)
+
+    @classmethod
+    def unknown(cls) -> "Lineage":
+        """Of a run whose images cannot be known."""
+        return cls({"is_built_in": False, "has_gap": True}, {})
 
     @classmethod
     def read(cls, file: IO[bytes]) -> "Lineage":
@@ -86,6 +92,11 @@ class Lineage:
     @property
     def has_groups(self) -> bool:
         return bool(len(self.group_keys("train", "ancestors")))
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether it lacks the images of a run in its line."""
+        return self.manifest.get("has_gap", False)
 
     def trained(self) -> np.ndarray:
         return self.signatures("train", "ancestors")

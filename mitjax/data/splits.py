@@ -96,6 +96,11 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def relatives(self) -> np.ndarray | None:
+        """A number that rows share if they are not independent. A released run knows only its copies."""
+        return self.originals if self.groups is None else self.groups
+
     def images(self, positions: np.ndarray | slice) -> np.ndarray:
         """As they are evaluated, with nothing random about them."""
         pixels, rows = self.pixels, self.rows[positions]

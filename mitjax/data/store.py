@@ -28,7 +28,6 @@ from mitjax.images.decoding import Decoding
 
 FORMAT_VERSION = 2
 _INDEX, _RECORDS = "index.zip", "tfds"
-_THUMBNAILS = b"thumbnails 1"
 # The index has a row for each image. The digest is a hash of its content and its sides.
 _ROW = np.dtype([("label", "<i4"), ("digest", "<u8"), ("width", "<u4"), ("height", "<u4")])
 # Tiny-ImageNet, the largest of the paper's sets, stays below it.
@@ -60,7 +59,10 @@ class View(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """`index` has each split's rows. `records_folder` lies in `folder`, unless the source has its own."""
+    """`index` has each split's rows. `records_folder` lies in `folder`, unless the source has its own.
+
+    `pixel_size` is that of the run's pixels, unless it streams. The thumbnails come of the same decoding.
+    """
 
     source: Source
     folder: Path
@@ -71,6 +73,7 @@ class Store:
     warnings: list[str]
     has_groups: bool = False
     joins_val: bool = False
+    pixel_size: int | None = None
 
     def open(self, view: View) -> Collection:
         """Every image has been decoded once by the end of this, so none stops a run hours later."""
@@ -79,7 +82,9 @@ class Store:
             train = train[:_TFDS_SAMPLE]  # Stored runs have the size of this sample, which TFDS shuffled.
         size = view.sizes.nearest(float(np.median(np.sqrt(train["width"] * train["height"]))))
         has_val = "val" in self.index and ("test" in self.index or not view.tests_on_val)
-        seen = dataclasses.replace(self, joins_val=view.joins_val and has_val)
+        seen = dataclasses.replace(
+            self, joins_val=view.joins_val and has_val, pixel_size=None if view.is_streamed else size
+        )
         return seen._streamed(size, view.min_crop_area) if view.is_streamed else seen._mapped(size)
 
     @property
@@ -142,7 +147,6 @@ class Store:
         return self._collection(known.pixels, known.fingerprint, self.decoding)
 
     def _write_pixels(self, folder: Path, size: int) -> None:
-        """The thumbnails come of the same decoding."""
         images = self._decodable()
         what = f"The pixels of {len(images):,} images at the size {size}"
         needed = len(images) * size * size * 3
@@ -160,11 +164,13 @@ class Store:
 
         with _progress("Decoding", self.source, len(images)) as bar:
             pixel_memo.write(folder, self.class_names, self._column("label"), decode)
-        memo.remembered(self.folder, _THUMBNAILS, lambda: small)
+        self._remembered("thumbnails", lambda: small)
 
     def _thumbnails(self) -> np.ndarray:
         def decode(image: pictures.Original, on_image: Callable[[], object]) -> bytes:
             on_image()
+            if self.pixel_size:
+                return thumbnails.with_pixels(image, self.pixel_size, self.decoding)[0]
             return thumbnails.thumbnail(image, self.decoding)
 
         def decode_all() -> np.ndarray:
@@ -173,7 +179,7 @@ class Store:
                 found = images.each(functools.partial(decode, on_image=bar.update), range(len(images)))
             return np.frombuffer(b"".join(found), thumbnails.THUMBNAIL)
 
-        return memo.remembered(self.folder, _THUMBNAILS, decode_all)
+        return self._remembered("thumbnails", decode_all)
 
     def _signatures(self, split: str) -> np.ndarray:
         return copies.as_signatures(self._column("digest")[split], self._thumbnails()[self._places()[split]])
@@ -183,8 +189,11 @@ class Store:
             digests = np.concatenate([rows["digest"] for rows in self.index.values()])
             return np.stack(copies.find_likenesses(copies.as_signatures(digests, self._thumbnails())))
 
-        found = memo.remembered(self.folder, f"copies {copies.VERSION}".encode(), find)
+        found = self._remembered("copies", find)
         return copies.Likenesses(*found[:, np.concatenate(list(self._places().values()))])
+
+    def _remembered(self, title: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        return memo.remembered(self.folder, f"{title} {copies.VERSION} {self.pixel_size}".encode(), compute)
 
     def _places(self) -> dict[str, np.ndarray]:
         """Where each split's rows lie among all stored images."""

@@ -203,11 +203,17 @@ def _rows_to_fit(model: ModelPredictions) -> Predictions:
 
 def _fit(model: ModelPredictions, rows: Predictions, options: PolicyOptions) -> FittedCalibrator:
     is_promising = options.coverage is not None or options.max_error is not None
-    distinct = without_copies(rows, model.fit_ids) if is_promising else rows
-    policy, found = fit_policy(distinct, options, model.class_names), list(model.fit_doubts)
+    distinct = without_copies(rows, model.fit_ids, model.fit_relatives) if is_promising else rows
+    found = list(model.fit_doubts)
     if len(distinct) < len(rows):
+        cause = "repeat one another, by their ids or their scores"
+        if model.fit_relatives is not None:
+            cause = "repeat one another, as copies or as images of one group"
         found.append(
-            f"The {len(rows):,} validation rows repeat one another, by their ids or their scores. A "
-            f"guarantee needs independent rows, so they count as {len(distinct):,}."
+            f"The {len(rows):,} validation rows {cause}. A guarantee needs independent rows, so they count "
+            f"as {len(distinct):,}."
         )
+        if len(distinct) < 2:
+            raise UserError(f"{found[-1]} Give rows of more groups, or leave out --coverage and --max-error.")
+    policy = fit_policy(distinct, options, model.class_names)
     return fitted_on(model, rows, policy._replace(warnings=[*found, *policy.warnings]))

@@ -54,7 +54,7 @@ def evaluate(
 
     summaries, confidences, mistakes = {}, {}, {}
     with tempfile.TemporaryDirectory(prefix="mitjax-") as scratch:
-        unseen = unseen_images(_open_sets(task, first, Path(scratch)), task.runs, first.decoding, fitted_on)
+        unseen = unseen_images(_open_sets(task, first, Path(scratch)), members, fitted_on)
         sets = unseen.sets
         ensemble = Ensemble(task, members, sets, Path(scratch))
         with console.progress_bar(total=ensemble.num_passes, unit=" images", leave=False, delay=1) as bar:
@@ -70,7 +70,7 @@ def evaluate(
             for name in task.names:
                 bar.set_description(ascii(name)[1:-1], refresh=False)
                 logits, is_corrupted = ensemble.logits(name), name in task.corrupted
-                labels, ids, originals = _rows(task.labelled[0] if is_corrupted else name, unseen, first)
+                labels, ids, relatives = _rows(task.labelled[0] if is_corrupted else name, unseen, first)
                 if labels is None:
                     confidences[name] = assessor.confidence(logits)
                 else:
@@ -88,7 +88,7 @@ def evaluate(
                 if name in sets:
                     warnings += (f"The set {name!r}: {warning}" for warning in sets[name].warnings)
                 if saved:
-                    splits = {"test": (logits, labels, ids, originals)} | (
+                    splits = {"test": (logits, labels, ids, relatives)} | (
                         {} if labels is None else {"val": val}
                     )
                     with saved[name].open() as file:
@@ -144,10 +144,10 @@ def _pictures(found: ImageSet | None, run: Run) -> Pictures:
 def _rows(
     name: str, unseen: UnseenImages, run: Run
 ) -> tuple[np.ndarray | None, Sequence[str] | None, np.ndarray | None]:
-    """The labels, ids and originals of a set, or else of the run's own test split."""
+    """The labels, ids and relatives of a set, or else of the run's own test split."""
     if (found := unseen.sets.get(name)) is None:
         return run.stored.splits["test"][1:]
-    return None if found.classes is None else found.labels(run.class_names), found.ids, unseen.originals[name]
+    return None if found.classes is None else found.labels(run.class_names), found.ids, unseen.relatives[name]
 
 
 def _unknown(known: np.ndarray, unknown: np.ndarray, policy: Policy | None) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from mitjax.calibration import checks
 from mitjax.calibration.comparison import compare
 from mitjax.calibration.policy import PolicyOptions
-from mitjax.calibration.predictions import ModelPredictions
+from mitjax.calibration.predictions import ModelPredictions, Predictions
+from mitjax.calibration.repeats import mostly_among
 from mitjax.errors import UserError
 from mitjax.predictions.file_types import FileOrArrays, as_path, is_path
 from mitjax.predictions.provenance import Provenance, provenance_of
@@ -64,7 +65,16 @@ class Saved(NamedTuple):
         source, split = val.source if val else None, "test" if is_new else "val"
         model = load(self.source, labels, source, val_labels, hints, name, by=by, val_split=split)
         doubts = [*model.fit_doubts, *(other.warnings if model.val and not is_new else ())]
+        if val and own.warnings and self._has_own_validation_rows(model):
+            doubts = list(dict.fromkeys([*doubts, *own.warnings]))
         return dataclasses.replace(model, origin=own.origin or other.origin, fit_doubts=doubts)
+
+    def _has_own_validation_rows(self, model: ModelPredictions) -> bool:
+        """Whether those that were given are mostly the run's own, in another file."""
+        if not (run := self.owner()) or not isinstance(model.val, Predictions):
+            return False
+        logits = run.splits["val"].logits
+        return mostly_among(model.val.gaps, logits - logits.max(axis=1, keepdims=True))
 
     def inputs(self) -> list[str | None]:
         """What a command that reads these must not replace."""

@@ -14,6 +14,7 @@ from mitjax.models import hub
 from mitjax.models.cards import Classifier
 from mitjax.models.catalogue import export_network
 from mitjax.outputs import Output, Outputs
+from mitjax.runs.ancestry import keep_for_export
 from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 
@@ -81,6 +82,7 @@ def write(files: ExportFiles, run: Run) -> list[str]:
         written.enter_context(files.weights.open()).write(tensors)
     if not preprocessor:  # An earlier export's would describe other weights.
         files.preprocessor.path.unlink(missing_ok=True)
+    keep_for_export(run.stored)
     warnings = [layout.warning] if layout.warning else []
     if obstacle:
         outcome = f"So no {hub.PREPROCESSOR} was written. " if layout.preprocessor else ""

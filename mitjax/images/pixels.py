@@ -44,8 +44,9 @@ class Draft(NamedTuple):
             picture.load()
             return cls(_rgb(picture), side, shrinkage, box, pictures.turn_of(picture))
 
-    def is_as_for(self, size: int) -> bool:
-        return self.shrinkage == _shrinkage(self.jpeg_side, size)
+    def fineness(self, size: int) -> float:
+        """Its side, as a multiple of that of the draft for another size."""
+        return _shrinkage(self.jpeg_side, size) / self.shrinkage
 
     def square(self, size: int, reducing_gap: float | None = None) -> Image.Image:
         resized = self.picture.resize((size, size), Image.Resampling.BICUBIC, self.box, reducing_gap)

@@ -92,7 +92,9 @@ def load(
         )
     like = fit if (fit.kind, fit.lone_class) == (model.kind, model.lone_class) else model
     model = dataclasses.replace(model, scale=like.scale, score_columns=like.score_columns)
-    return dataclasses.replace(model, val=fit.test, fit_ids=fit.fit_ids, fit_doubts=fit.fit_doubts)
+    return dataclasses.replace(
+        model, val=fit.test, fit_ids=fit.fit_ids, fit_relatives=fit.fit_relatives, fit_doubts=fit.fit_doubts
+    )
 
 
 def load_scores(source: FileOrArrays, hints: Hints, expected: ScoreFormat) -> Scores:
@@ -160,7 +162,7 @@ def _labelled(
         else:
             raise UserError(ONLY_TOP)
         ids = _ids(hints, len(found), sheet, label_sheet, is_needed=like is None)
-        originals = [column.ids() for column in sheet.columns if _is_originals(column, sheet)]
+        relatives = [column.ids() for column in sheet.columns if _is_relatives(column, sheet)]
         return ModelPredictions(
             name,
             found,
@@ -175,7 +177,8 @@ def _labelled(
             groups=_groups(grouping, len(found)) if grouping and not like else None,
             scale=reading.scale if reading.positive else 1,
             score_columns=headings,
-            fit_ids=originals[0] if originals else ids,
+            fit_ids=ids,
+            fit_relatives=relatives[0] if relatives else None,
             fit_doubts=doubts,
         )
 
@@ -195,9 +198,9 @@ def _groups(column: Column, num_rows: int) -> np.ndarray:
     return column.texts(lambda text: "" if text == "nan" else re.sub(r"^(-?\d+)\.0$", r"\1", text))
 
 
-def _is_originals(column: Column, sheet: Sheet) -> bool:
-    """In a run's logits, copies of one picture share a number under this name."""
-    return not sheet.is_table and names.key(column.name) == "originals" and columns.width(column) == 1
+def _is_relatives(column: Column, sheet: Sheet) -> bool:
+    """In a run's logits, rows that are not independent share a number under this name."""
+    return not sheet.is_table and names.key(column.name) == "relatives" and columns.width(column) == 1
 
 
 def _unused(sheet: Sheet, reading: Reading, hints: Hints) -> list[Column]:
@@ -206,7 +209,7 @@ def _unused(sheet: Sheet, reading: Reading, hints: Hints) -> list[Column]:
     return [
         c
         for c in sheet.columns
-        if c.name not in taken and not names.is_index(c.name) and not _is_originals(c, sheet)
+        if c.name not in taken and not names.is_index(c.name) and not _is_relatives(c, sheet)
         if names.key(c.name) not in rows.SPLIT_COLUMNS or columns.is_numeric(c)
     ]
 

@@ -1,15 +1,21 @@
-"""The images that a run and its ancestors saw: writing them down, and finding them for a released run."""
+"""The images that a run and its ancestors saw: writing them down, and finding them again."""
 
+import contextlib
 import io
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from mitjax.config.defaults import IMAGENET, OWN_DATA
 from mitjax.data.lineage import Lineage
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
+from mitjax.files import user_cache, write_atomically
+from mitjax.models.cards import Card
 from mitjax.run_files import LINEAGE, SPLITS
-from mitjax.runs.first_weights import SourceRun
+from mitjax.runs.first_weights import SourceRun, is_run
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.stored import StoredRun
 from mitjax.text import write_csv
@@ -35,17 +41,69 @@ def _table(dataset: Dataset) -> str:
     return text.getvalue()
 
 
-def of_parent(source: str, new_data: str | None) -> Lineage:
-    """Of the run that another starts from. `new_data` is where a released run's images may lie today."""
+def of_parent(config: ConfigDict) -> Lineage | None:
+    """Of the run behind `model.pretrained`, if any. What cannot be checked, the user must vouch for."""
+    source, data = config.model.pretrained, config.data
+
+    def refuse_unless_assumed(doubt: str) -> None:
+        if not data.assume_unseen:
+            raise UserError(
+                f"This run must not be validated or tested on images that {source} was trained on. {doubt}\n"
+                "If you know that those are not in your data, add --config.data.assume_unseen=true."
+            )
+
+    try:
+        parent = _of_run(source, data.path) if is_run(source) else _of_export(source)
+    except _Unknown as unknown:
+        refuse_unless_assumed(str(unknown))
+        return Lineage.unknown()
+    if parent and parent.has_gap:
+        refuse_unless_assumed("It started from weights whose images are not known. Start from other weights.")
+    if parent and parent.has_groups and data.group_column is None and data.name in (OWN_DATA, IMAGENET):
+        refuse_unless_assumed(
+            "That includes other images of the same groups, and this run has no data.group_column. Give a "
+            "table with that column."
+        )
+    return parent
+
+
+def keep_for_export(run: StoredRun) -> None:
+    """An export gets shared, so it holds no trace of the images. They are kept on this machine."""
+    with contextlib.suppress(OSError, RuntimeError, UserError):  # Without it, such a start is refused.
+        if run.lineage:
+            (file := _kept_file(run.origin)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(file, run.lineage.to_bytes())
+
+
+class _Unknown(Exception):
+    """Why a parent's images cannot be known, and the remedy."""
+
+
+def _of_run(source: str, new_data: str | None) -> Lineage:
     try:
         return lineage_of(StoredRun.open(source), new_data)
     except UserError as error:
-        raise UserError(
-            f"This run must not be validated or tested on images that {source} was trained on, and those are "
-            f"not known. {error}\nPut that run's data back as it was, with the new data in another folder. "
-            "Or start from the weights that it started from. If none of its images are in the new data, you "
-            "can also start from the file that `mitjax export RUN --out model.safetensors` writes."
+        raise _Unknown(
+            f"Those are not known. {error}\nPut that run's data back as it was, with the new data in another "
+            "folder. Or start from the weights that it started from."
         ) from error
+
+
+def _of_export(source: str) -> Lineage | None:
+    if not (card := Card.read(source)).exported_file:
+        return None
+    try:
+        origin = card.settings["mitjax"]["calibrator_file"]["run"]
+        return Lineage.read(io.BytesIO(_kept_file(origin).read_bytes()))
+    except Exception as error:  # Damage is reported with many types.
+        raise _Unknown(
+            "An export does not tell which those are, and this machine has no record of them. Give the "
+            "folder of the run that was exported as model.pretrained."
+        ) from error
+
+
+def _kept_file(origin: str) -> Path:
+    return user_cache() / "exported" / f"{bytes.fromhex(origin).hex()}.npz"
 
 
 def lineage_of(run: StoredRun, elsewhere: str | None = None) -> Lineage:

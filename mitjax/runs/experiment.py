@@ -25,7 +25,7 @@ from mitjax.models.catalogue import describe_model
 from mitjax.run_files import CHECKPOINTS, CONFIG, LINEAGE, MODEL_CODE
 from mitjax.runs import ancestry, folder_lock
 from mitjax.runs.final_config import checked, derive_from_data, derive_from_model, image_sizes
-from mitjax.runs.first_weights import is_export, is_run, loader
+from mitjax.runs.first_weights import loader
 from mitjax.runs.fold_logits import FoldLogits, fold_caveats
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import PACING_KEYS, assume_code, default_workdir, describe, identity, inspect_folder
@@ -185,12 +185,9 @@ def _history(config: ConfigDict, folder: RunFolder | None, stored: dict[str, Any
     history = History()
     if folder and stored:
         history = History(stored_decoding(folder, stored), is_released(stored), stored_lineage(folder))
-    source = config.model.pretrained
-    if history.is_released or history.own or not source:
+    if history.is_released or history.own or not config.model.pretrained:
         return history
-    if not is_run(source):
-        return history._replace(is_from_export=is_export(source))
-    return history._replace(parent=ancestry.of_parent(source, config.data.path))
+    return history._replace(parent=ancestry.of_parent(config))
 
 
 def _load(config: ConfigDict, history: History) -> Dataset:

@@ -99,14 +99,6 @@ def is_run(source: str) -> bool:
         return False
 
 
-def is_export(source: str) -> bool:
-    """Whether `mitjax export` wrote these local weights."""
-    try:
-        return user_path(source).exists() and Card.read(source).exported_file is not None
-    except UserError:
-        return False
-
-
 def loader(config: ConfigDict, class_names: Sequence[str]) -> LoadPretrained | None:
     if not (source := config.model.pretrained):
         return None

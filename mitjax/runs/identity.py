@@ -22,6 +22,7 @@ PACING_KEYS = ("checkpoint_every_steps", "validate_every_epochs", "steps_per_cal
 INCIDENTAL_KEYS = frozenset(
     {"format_version", *PACING_KEYS, "data.path", "data.cache_dir", "model.pretrained", "model.function"}
     | {"data.image_folder", "data.file_column", "data.label_column", "data.group_column"}
+    | {"data.assume_unseen"}
 )
 # The releases did not record these.
 CODE_KEYS = ("method.fingerprint", "optimizer_fingerprint")

@@ -9,12 +9,12 @@ from mitjax.predictions.provenance import Provenance
 
 
 class SplitLogits(NamedTuple):
-    """`ids` are the names of the images' files. Copies of one picture share a number in `originals`."""
+    """`ids` name the images' files. A picture's copies and a group's images share a number in `relatives`."""
 
     logits: np.ndarray
     labels: np.ndarray
     ids: Sequence[str] | None
-    originals: np.ndarray | None = None
+    relatives: np.ndarray | None = None
 
 
 def write_logits(
@@ -35,7 +35,7 @@ def read_logits(file: IO[bytes], splits: Sequence[str]) -> dict[str, SplitLogits
                 arrays[f"{split}_logits"],
                 arrays[f"{split}_labels"],
                 arrays[f"{split}_ids"].tolist() if f"{split}_ids" in arrays else None,
-                arrays.get(f"{split}_originals"),
+                arrays.get(f"{split}_relatives"),
             )
             for split in splits
         }

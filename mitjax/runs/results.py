@@ -68,7 +68,7 @@ def write_results(
     from mitjax.calibration.plots import reliability_figure, render  # Matplotlib would delay the first step.
 
     splits = {
-        name: SplitLogits(logits[name], split.labels, split.file_names() or None, split.originals)
+        name: SplitLogits(logits[name], split.labels, split.file_names() or None, split.relatives)
         for name, split in dataset.held_out.items()
     }
     assessor = Assessor.from_logits(logits["val"], dataset.val.labels, dataset.class_names)

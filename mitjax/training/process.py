@@ -9,12 +9,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
 
 from mitjax import console
+from mitjax.files import user_cache
 
 _CACHE_BYTES = 2 << 30
 _LEAST_CACHED_SECONDS = 0.1
@@ -87,7 +87,7 @@ def use_compilation_cache() -> None:
     if is_chosen or jax.process_count() > 1:
         return
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mitjax" / "compiled"
+        folder = user_cache() / "compiled"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         about = folder.stat()
     except (OSError, RuntimeError):

@@ -74,6 +74,9 @@ def test_a_patient_who_was_trained_on_is_known_from_new_photos():
     train(table("3.csv", range(200, 270), "d"), "third", model__pretrained="second", **keys)
     assert not patients("third", "val", "test") & (patients("first", "train") | patients("second", "train"))
 
+    with pytest.raises(UserError, match=r"has no data\.group_column"):
+        train("3.csv", "ungrouped", model__pretrained="second", data__label_column="label")
+
     result = mitjax.evaluate(
         "first", {"table": "3.csv", "folder": photos(Path("new"), range(300, 304), "ab")}
     )
@@ -113,15 +116,69 @@ def test_a_released_parent_is_known_from_its_data_or_refused(tmp_path, capsys):
         assert {*stored["val_ids"], *stored["test_ids"]} <= held_out
     assert json.loads(Path("child/results.json").read_text())["n_test"] == 12
 
-    assert run_command(capsys, "export", "child", "--out", "weights/model.safetensors")[0] == 0
-    others = "--config.model.pretrained=weights/model.safetensors", "--config.data.path=moved"
-    assert (
-        "does not tell which images" in run_command(capsys, "train", *flags[:-1], *others, "--workdir=x")[2]
-    )
-
     shutil.copytree("moved", "photos")
     assert mitjax.evaluate("finished/plain", {"all": "moved"})["left_out"] == {"all": 48}
     make_photos("photos/red/more", 1, seed=9)
     status, _, error = run_command(capsys, "train", *flags, "--workdir=refused")
     assert status == 2 and "Put that run's data back" in error and not Path("refused").exists()
     assert "may hold some" in mitjax.evaluate("finished/plain", {"night": "night"})["warnings"][0]
+    Path("photos").rename("grown")
+    with pytest.raises(UserError, match="holds the validation images"):
+        mitjax.evaluate("finished/plain", {"all": "grown"})
+
+
+def test_a_start_from_an_export_avoids_its_images_or_is_refused(tmp_path, monkeypatch, capsys):
+    resnet = {"model__function": None, "model__width": 2}
+    train(photos(Path("one"), range(60)), "first", **resnet)
+    trained = files("first", "train")
+    assert run_command(capsys, "export", "first", "--out", "weights/model.safetensors")[0] == 0
+    shutil.rmtree("first"), shutil.rmtree("one")
+    root = photos(Path("two"), range(80), suffix="jpg")
+    keys = {"model__function": None, "model__pretrained": "weights", "data__split_seed": 1}
+    train(root, "second", **keys)
+    assert files("second", "test") and not files("second", "val", "test") & trained
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    with pytest.raises(UserError, match=r"(?s)this machine has no record.*assume_unseen"):
+        train(root, "third", **keys)
+    assert not Path("third").exists()
+    train(root, "third", **keys, data__assume_unseen=True)
+    with pytest.raises(UserError, match="whose images are not known"):
+        train(root, "fourth", **keys | {"model__pretrained": "third"})
+    new = {"new": photos(Path("new"), range(100, 110))}
+    assert "may hold some" in mitjax.evaluate("third", new)["warnings"][0]
+
+
+def test_the_images_of_one_patient_count_once_towards_a_promise():
+    def table(name, seeds):
+        rows = [f"{'ab'[n % 2]}/{n}.png,{'ab'[n % 2]},{n // 4}" for n in seeds]
+        Path(name).write_text("\n".join(["file,label,patient", *rows]))
+        photos(Path(), seeds, "ab")
+        return name
+
+    train(table("1.csv", range(80)), "run", data__group_column="patient", data__val_size=24)
+    fitted = mitjax.fit_calibrator("run", method="temperature", coverage=0.5)
+    assert any("24 validation rows" in text and "count as 6" in text for text in fitted.warnings)
+
+    mitjax.evaluate(
+        "run", {"new": table("2.csv", range(100, 132)), "one": table("3.csv", range(200, 204))}, save="ev"
+    )
+    fitted = mitjax.fit_calibrator("run", val="ev/new.npz", max_error=0.5)
+    assert any("32 validation rows" in text and "count as 8" in text for text in fitted.warnings)
+    with pytest.raises(UserError, match="rows of more groups"):
+        mitjax.fit_calibrator("run", val="ev/one.npz", max_error=0.5)
+
+
+def test_a_doubt_about_the_validation_rows_outlasts_a_copy_of_them():
+    run = train(photos(Path("one"), range(60)), "run", data__val_size=20)
+    (doubt,) = run.stored.validation_warnings
+    with np.load("run/logits.npz") as stored:
+        old, new = (
+            {key: stored[f"{split}_{key}"] for key in ("logits", "labels")} for split in ("val", "test")
+        )
+    new["logits"] = new["logits"] + np.random.default_rng(0).normal(size=new["logits"].shape)
+    np.savez("new.npz", **new)
+    np.savez("both.npz", **{key: np.concatenate([old[key][::-1], new[key][:3]]) for key in old})
+    for name, is_kept in (("both.npz", True), ("new.npz", False)):
+        calibrator = mitjax.fit_calibrator("run", val=name)
+        assert (doubt in mitjax.load_run("run", calibrator).warnings) == is_kept

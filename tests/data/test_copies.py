@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance
 from sklearn.datasets import load_digits
 
 from mitjax.data import copies, neighbours
@@ -64,17 +64,35 @@ def test_one_shape_in_other_colours_is_another_picture():
     assert len(set(originals([*tinted, *map(photo, range(1, 6))]))) == 8
 
 
+def test_resized_copies_of_one_form_stay_with_their_own_page():
+    def filled_in(seed):
+        rng, draw = np.random.default_rng(seed), ImageDraw.Draw(page := Image.new("RGB", (240, 320), "white"))
+        draw.rectangle((20, 12, 110, 36), fill="navy")
+        for top in range(60, 300, 40):
+            draw.rectangle((20, top, 220, top + 26), outline="black")
+            draw.text((30, top + 8), "".join(rng.choice(list("abegikmow 047"), rng.integers(6, 16))), "black")
+        return page
+
+    pages = list(map(filled_in, range(120)))
+    found = originals([*pages, *(jpeg(page.resize((360, 480)), 75) for page in pages[:40])])
+    np.testing.assert_array_equal(found[120:], found[:40])
+    assert len(set(found)) > 110
+
+
 def test_any_number_of_files_with_the_same_pixels_are_copies():
     files = [jpeg(photo(0), 80) + bytes([number]) for number in range(2 * copies.MOST_COPIES)]
     assert set(originals([*files, photo(1)])[:-1]) == {0}
 
 
 @pytest.mark.parametrize("side", [40, 400, 800])
-def test_a_thumbnail_is_the_same_at_every_size_and_leaves_the_pixels_alone(side):
+def test_a_thumbnail_is_the_same_to_rounding_at_every_size_and_leaves_the_pixels_alone(side):
     file = jpeg(photo(0).resize((side, side + 9)), 80)
-    for size, decoding in ((8, NEWEST), (128, NEWEST), (224, NEWEST), (128, FIRST)):
+    for size, decoding in ((8, NEWEST), (32, NEWEST), (128, NEWEST), (224, NEWEST), (128, FIRST)):
         small, pixels = thumbnails.with_pixels(file, size, decoding)
-        assert small == thumbnails.thumbnail(file, NEWEST)
+        levels = [
+            np.frombuffer(each, np.uint8).astype(int) for each in (small, thumbnails.thumbnail(file, NEWEST))
+        ]
+        assert np.abs(np.subtract(*levels)).max() <= 2
         np.testing.assert_array_equal(pixels, to_pixels(file, size, decoding))
 
 

@@ -15,6 +15,7 @@ SPLITS = "splits.csv"
 LINEAGE = "lineage.npz"
 EVALUATIONS = "evaluations"
 MODEL_CODE = "model_code.py"
+MODEL_IMPORTS = "model_imports.zip"
 ASSUMED_CODE = "assumed_code.json"
 LOCK = ".lock"
 DIGEST = "digest.json"  # stands for the logits, in a copy that `report --keep` made
@@ -31,6 +32,7 @@ PARTS = (
     LINEAGE,
     EVALUATIONS,
     MODEL_CODE,
+    MODEL_IMPORTS,
     ASSUMED_CODE,
     DIGEST,
 )

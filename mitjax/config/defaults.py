@@ -105,6 +105,7 @@ def default_config(preset: str = DEFAULT_PRESET) -> ConfigDict:
                     "keep_head": placeholder(bool),
                     "freeze": False,
                     "function": placeholder(str),
+                    "imports_fingerprint": placeholder(str),
                     "fingerprint": placeholder(str),
                 }
             ),

@@ -17,12 +17,13 @@ import numpy as np
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from mitjax import console
+from mitjax.config import local_imports
 from mitjax.config.user_code import Function
 from mitjax.data.datasets import History, announcements, load_dataset
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.models.catalogue import describe_model
-from mitjax.run_files import CHECKPOINTS, CONFIG, LINEAGE, MODEL_CODE
+from mitjax.run_files import CHECKPOINTS, CONFIG, LINEAGE, MODEL_CODE, MODEL_IMPORTS
 from mitjax.runs import ancestry, folder_lock
 from mitjax.runs.final_config import checked, derive_from_data, derive_from_model, image_sizes
 from mitjax.runs.first_weights import loader
@@ -267,6 +268,8 @@ def _keep_splits(experiment: Experiment) -> None:
 def _keep_model_code(folder: RunFolder, config: ConfigDict) -> None:
     if config.model.function and (file := Function.parse(config.model.function).file):
         folder.write(MODEL_CODE, file.read_bytes())
+        if imported := local_imports.imported_by(file):
+            folder.write(MODEL_IMPORTS, local_imports.packed(imported))
 
 
 def _announcement(config: ConfigDict, trainer: Trainer, folder: RunFolder) -> str:

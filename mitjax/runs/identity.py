@@ -25,12 +25,13 @@ INCIDENTAL_KEYS = frozenset(
     | {"data.assume_unseen"}
 )
 # The releases did not record these.
-CODE_KEYS = ("method.fingerprint", "optimizer_fingerprint")
+CODE_KEYS = ("method.fingerprint", "optimizer_fingerprint", "model.imports_fingerprint")
 TITLES = {
     "data_summary.fingerprint": "the data (its fingerprint)",
     "model.fingerprint": "the content of model.pretrained or model.function (its fingerprint)",
     "method.fingerprint": "the code of your method (its fingerprint)",
     "optimizer_fingerprint": "the code of your optimiser (its fingerprint)",
+    "model.imports_fingerprint": "the files that your model imports (their fingerprint)",
     "method.origin": "whose preset it is (None: your own)",
 }
 _NOT_SET = "not set"
@@ -72,7 +73,7 @@ def default_workdir(description: Mapping[str, Any]) -> str:
 
 
 def code_in(folder: RunFolder) -> dict[str, str]:
-    """The fingerprints of the user's method and optimiser in that run, where they are known."""
+    """The fingerprints of the user's code in that run, where they are known."""
     values = flatten(folder.read_config()) | (
         folder.read_json(ASSUMED_CODE) if folder.holds(ASSUMED_CODE) else {}
     )
@@ -87,8 +88,8 @@ def assume_code(folder: RunFolder, description: Mapping[str, Any]) -> None:
     code = {key: value for key, value in identity(description).items() if key in CODE_KEYS and value}
     if code and folder.holds_run() and not code_in(folder):
         console.warn(
-            f"An earlier mitjax began the run in {folder}, and kept no record of the code of your method or "
-            "optimiser. If you have edited that since, give another --workdir."
+            f"An earlier mitjax began the run in {folder}, and kept no record of the code of your method, "
+            "your optimiser or your model's imports. If you have edited that since, give another --workdir."
         )
         with contextlib.suppress(OSError):  # A finished run may be read-only.
             folder.write_json(ASSUMED_CODE, code)

@@ -1,10 +1,12 @@
 """A stored run's model, as a function from images to calibrated probabilities."""
 
+import contextlib
 import functools
 import itertools
 import os
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -17,6 +19,7 @@ from PIL import Image
 
 from mitjax.calibration.policy import Policy
 from mitjax.calibration.predictions import ZERO_PROBABILITY, from_logits
+from mitjax.config import local_imports
 from mitjax.config.defaults import OWN_DATA
 from mitjax.config.user_code import Function, importable
 from mitjax.data.augmentation import Preprocessing
@@ -28,7 +31,7 @@ from mitjax.images.pictures import is_image_shape
 from mitjax.models.catalogue import NETWORKS, build_model
 from mitjax.predictions.fitted_calibrator import FittedCalibrator, Origin, open_calibrator
 from mitjax.predictions.new_scores import ScoreFormat
-from mitjax.run_files import CHECKPOINTS, LOGITS, MODEL_CODE
+from mitjax.run_files import CHECKPOINTS, LOGITS, MODEL_CODE, MODEL_IMPORTS
 from mitjax.runs.folder import RESTORE
 from mitjax.runs.stored import StoredRun
 from mitjax.training import step
@@ -149,8 +152,15 @@ class Run:
             return build_model(config, num_classes)
         if not folder.holds(MODEL_CODE):
             raise UserError(f"{folder} lacks {MODEL_CODE}, its copy of {function.file.name}. {RESTORE}")
-        # The copy may import modules that lay beside the original. They are looked for there.
-        with tempfile.TemporaryDirectory() as scratch, importable(function.file.parent):
+        with contextlib.ExitStack() as held:
+            scratch = held.enter_context(tempfile.TemporaryDirectory())
+            held.enter_context(importable(function.file.parent))
+            if folder.holds(MODEL_IMPORTS):
+                imports = (folder.path / MODEL_IMPORTS).read_bytes()
+                try:
+                    held.enter_context(local_imports.as_they_were(imports, function.file.parent))
+                except zipfile.BadZipFile as error:
+                    raise UserError(f"{MODEL_IMPORTS} in {folder} is damaged. {RESTORE}") from error
             local = Path(scratch, MODEL_CODE) if folder.is_remote else Path(folder.path / MODEL_CODE)
             if folder.is_remote:
                 local.write_bytes((folder.path / MODEL_CODE).read_bytes())

@@ -1,8 +1,10 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mitjax
@@ -99,6 +101,30 @@ def test_a_config_file_finds_its_model_and_the_modules_beside_it(tmp_path):
         "    return config\n"
     )
     assert build_model(checked(load_config("project/config.py")), 7).layer.out_features == 7
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_edit_to_what_the_model_imports_makes_another_run_and_leaves_the_old_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own_parts").mkdir()
+    Path("own_parts/gain.py").write_text("GAIN = 1\n")
+    Path("own_parts/layers.py").write_text(
+        "from .gain import GAIN\n" + MODELS.replace("return self.layer(", "return GAIN * self.layer(")
+    )
+    Path("net.py").write_text("from own_parts.layers import Plain\n")
+    config = load_config("configs/digits.py:erm")
+    config.model.function, config.num_epochs = "net.py:Plain", 0
+    image = np.full((8, 8, 3), 200, np.uint8)
+    logits = mitjax.train(config, "run").logits(image)
+
+    Path("own_parts/gain.py").write_text("GAIN = -10\n")
+    for name in ("own_parts", "own_parts.gain", "own_parts.layers"):  # As in a new process.
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(UserError, match="the files that your model imports"):
+        mitjax.train(config, "run")
+    np.testing.assert_array_equal(mitjax.load_run(shutil.copytree("run", "edited")).logits(image), logits)
+    shutil.rmtree("own_parts")
+    np.testing.assert_array_equal(mitjax.load_run(shutil.copytree("run", "gone")).logits(image), logits)
 
 
 def test_a_built_in_preset_cannot_be_replaced():

@@ -70,8 +70,9 @@ class Conv(Tunable):
         if self.tuning.for_gpu and max(x.shape[1:3]) <= 2 < len(kernel):
             return _as_one_product(x, kernel, self.stride)
         elsewhere = functools.partial(cpu_convolution.xla_convolve, stride=self.stride)
+        if self.tuning.for_gpu:
+            return elsewhere(x, kernel.astype(self.dtype))
         on_cpu = functools.partial(cpu_convolution.convolve, stride=self.stride)
-        on_cpu = elsewhere if self.tuning.for_gpu else on_cpu
         return jax.lax.platform_dependent(x, kernel.astype(self.dtype), cpu=on_cpu, default=elsewhere)
 
 

@@ -93,11 +93,14 @@ def find_target(topology: str) -> Target:
 
 def _count_images(config: ConfigDict) -> int | None:
     """Those for training. None if it depends on images that planning does not read."""
-    data, sizes = config.data, _DATA_SIZES.get(config.data.name, _Sizes())
-    val_size = 0 if data.folds else sizes.val_size if data.val_size is None else data.val_size
-    usual = sizes.images and sizes.images - val_size
-    count = min(filter(None, (usual, data.train_limit)), default=None)
+    images = _DATA_SIZES.get(config.data.name, _Sizes()).images
+    count = min(filter(None, (images and images - _val_size(config), config.data.train_limit)), default=None)
     return count and max(count, 0)
+
+
+def _val_size(config: ConfigDict) -> int:
+    data, usual = config.data, _DATA_SIZES.get(config.data.name, _Sizes()).val_size
+    return 0 if data.folds else usual if data.val_size is None else data.val_size
 
 
 def _count_steps(config: ConfigDict) -> int | None:
@@ -111,7 +114,7 @@ def _count_steps(config: ConfigDict) -> int | None:
 def _image_bytes(config: ConfigDict, dataset: Dataset, target: Target) -> int:
     """Of the images that stay on each chip. If their number is not known, the most that may."""
     most, count = 0 if config.data.stream else round(SHARE_FOR_IMAGES * target.memory), _count_images(config)
-    needed = most if count is None else count * math.prod(dataset.image_shape)
+    needed = most if count is None else (count + _val_size(config)) * math.prod(dataset.image_shape)
     return needed if needed <= most else 0
 
 

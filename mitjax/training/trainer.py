@@ -105,7 +105,7 @@ class Trainer:
             optimizer = with_head_rate(optimizer, head, config.head_learning_rate / config.learning_rate)
         state = step.initial_state(weights, optimizer, config.seed, config.ema)
         bundling = Bundling(state, for_gpu=devices.tuning.for_gpu)
-        self._initial_state: list[step.TrainState] = [state]
+        self._initial_state: step.TrainState | None = state
         self.bundles_of, self.state_of = bundling.pack, bundling.unpack
 
         update = step.make_update(self.skeleton, optimizer, method, devices.tuning, ema=config.ema)
@@ -132,7 +132,6 @@ class Trainer:
         fold, among = copy.copy(self), np.delete(np.arange(len(self.dataset.train)), positions)
         setting = dataclasses.replace(self._setting, labels=self._setting.labels[among])
         fold.batches = self._batches(find_preset(self.config.method.name).build(setting).pair, among)
-        fold._initial_state = list(self._initial_state)
         return fold
 
     def compute_features(self, held: Bundles) -> None:
@@ -143,7 +142,9 @@ class Trainer:
 
     def take_initial_state(self) -> step.TrainState:
         """The state before the first step. It is handed over, so that no copy of it stays behind."""
-        return self._initial_state.pop()
+        state, self._initial_state = self._initial_state, None
+        assert state is not None
+        return state
 
     def advance(
         self, held: Bundles, steps: range, inputs: calls.Inputs, votes: calls.Votes
@@ -162,7 +163,7 @@ class Trainer:
 
     def lower_step(self) -> jax.stages.Lowered:
         """A run of one step to a call, ready to compile, from shapes alone. The devices need not exist."""
-        held = jax.eval_shape(self.bundles_of, *self._initial_state)
+        held = jax.eval_shape(self.bundles_of, self._initial_state)
         table = jax.eval_shape(self._draw_table, np.uint32(0), np.int32(0))
         inputs, votes = self.feeder.inputs_of_one_device(), np.array(calls.Votes(), np.int32)
         return self.devices.lower(self._mapped_call, held, None, inputs, table, votes)

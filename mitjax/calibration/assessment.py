@@ -50,6 +50,7 @@ class Assessment:
     """
 
     n_val: int
+    n_independent: int
     stages: dict[str, Rows]
     metrics: dict[str, dict[str, float | None]]
     noise_floors: dict[str, bins.NoiseFloor]
@@ -74,6 +75,7 @@ class Assessment:
         return {
             "n_val": self.n_val,
             "n_test": len(rows.correct),
+            "n_independent": self.n_independent,
             "num_bins": int(rows.num_bins),
             **self.metrics[BEFORE],
             "temperature": self.temperature,
@@ -149,6 +151,7 @@ class Assessor:
         floors = {stage: bins.noise_floor(rows.confidence, self.num_bins) for stage, rows in stages.items()}
         assessment = Assessment(
             n_val=len(self.val or ()),
+            n_independent=test.num_independent,
             stages=stages,
             metrics={stage: metrics.measure_all(rows) for stage, rows in stages.items()},
             noise_floors=floors,

@@ -1,5 +1,6 @@
 """Whether one model really beats another, as `compare --json` holds it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ def compare(
     models, num_rows = [*a, *b], len(a[0].test)
     for model in models[1:]:
         _check_same_rows(models[0], model)
+    # All must be resampled alike, so the coarsest groups that any of them knows hold for all.
+    coarsest = min((model.test for model in models), key=lambda test: test.num_independent)
+    models = [dataclasses.replace(model, test=model.test.related_by(coarsest.relatives)) for model in models]
     warnings = [f"{model.name}: {warning}" for model in models for warning in model.warnings]
     warnings += [*_repeat_warnings(a), *_repeat_warnings(b)]
     unfitted = [model.name for model in models if model.val is None]
@@ -38,8 +42,11 @@ def compare(
             "unscaled ECE can mislead. Add `val_logits` and `val_labels` to each file, or pass --val-a and "
             "--val-b."
         )
-    if num_rows < MIN_ROWS:
-        warnings.append(f"Resampling cannot be trusted on fewer than {MIN_ROWS} rows, so no winner is named.")
+    if coarsest.num_independent < MIN_ROWS:
+        unit = "rows" if coarsest.num_independent == num_rows else "groups of rows"
+        warnings.append(
+            f"Resampling cannot be trusted on fewer than {MIN_ROWS} {unit}, so no winner is named."
+        )
 
     if calibrator in (None, "temperature"):
         seeds = [_estimates(model, not unfitted, num_bins, warnings) for model in models]
@@ -48,7 +55,7 @@ def compare(
         fits = [_estimates_after(PolicyOptions(calibrator), model, num_bins, warnings) for model in models]
         seeds, used = [estimates for estimates, _ in fits], [method for _, method in fits]
     result: dict[str, Any] = dict.fromkeys(compared_metrics())
-    result |= judge_all(seeds[: len(a)], seeds[len(a) :], num_rows)
+    result |= judge_all(seeds[: len(a)], seeds[len(a) :], coarsest.num_independent)
     scaled = result["calibrated_ece"]
     reverses = None if scaled is None else _reverses(result["ece"], scaled)
     # As mixup does against ERM: B leads before scaling by being less sure, and trails after it.

@@ -99,27 +99,31 @@ def resample(
 ) -> tuple[dict[str, Estimate], float | None]:
     """The compared metrics that the input can give, and the temperature."""
     before = test.rows(num_bins)
-    estimates = _estimates(compared_metrics(BEFORE), before, itertools.repeat(before))
+    estimates = _estimates(compared_metrics(BEFORE), before, itertools.repeat(before), test.kin())
     if val is None or not isinstance(test, Predictions):
         return estimates, None
     fitted = temperature.fit(val.gaps, val.labels)
     after = test.calibrated_rows(functools.partial(temperature.apply, fitted), num_bins)
     refits = _rows_at_refits(test, val, fitted, num_bins)
-    return estimates | _estimates(compared_metrics(AFTER), after, refits), fitted
+    return estimates | _estimates(compared_metrics(AFTER), after, refits, test.kin()), fitted
 
 
 def resample_after(policy: Policy, test: Predictions, val: Predictions, num_bins: int) -> dict[str, Estimate]:
     """The compared metrics after any calibrator, which `val` has fitted."""
     calibrator, random = CALIBRATORS[policy.method], np.random.default_rng(_seed_of(val))
 
+    families = np.split(np.argsort(kin := val.kin(), kind="stable"), np.cumsum(np.bincount(kin))[:-1])
+
     def refit() -> Rows:
-        rows = val.take(random.integers(len(val), size=len(val)))
+        rows = val.take(
+            np.concatenate([families[n] for n in random.integers(len(families), size=len(families))])
+        )
         parameters = calibrator.fit(rows.gaps, rows.labels)
         return test.calibrated_rows(functools.partial(calibrator.apply, parameters), num_bins)
 
     whole = test.calibrated_rows(policy.log_probabilities, num_bins)
     refits = itertools.cycle(refit() for _ in range(_NUM_REFITS))
-    found = _estimates(compared_after_any_calibrator(AFTER), whole, refits)
+    found = _estimates(compared_after_any_calibrator(AFTER), whole, refits, test.kin())
     return {key: each._replace(resampled=_widened(each.resampled)) for key, each in found.items()}
 
 
@@ -136,12 +140,12 @@ def _seed_of(val: Predictions) -> int:
 
 
 def _estimates(
-    metrics: Mapping[str, Metric], whole: Rows, for_each_resample: Iterable[Rows]
+    metrics: Mapping[str, Metric], whole: Rows, for_each_resample: Iterable[Rows], kin: np.ndarray
 ) -> dict[str, Estimate]:
     with np.errstate(over="ignore", invalid="ignore"):
         draws = [
             [metric.measure(rows._replace(shares=shares)) for metric in metrics.values()]
-            for rows, shares in zip(for_each_resample, _row_shares(len(whole.correct), seed=0), strict=False)
+            for rows, shares in zip(for_each_resample, _row_shares(kin, seed=0), strict=False)
         ]
     return {
         key: Estimate(value, resampled, metric.floor(whole))
@@ -174,7 +178,7 @@ def refitted_log_temperatures(val: Predictions, knots: np.ndarray) -> np.ndarray
 
     has_enough = np.count_nonzero(~val.correct) >= _MISTAKES_TO_RESAMPLE
     return np.array(
-        [root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(len(val), _seed_of(val))]
+        [root(shares) for shares in (_row_shares if has_enough else _smooth_shares)(val.kin(), _seed_of(val))]
     )
 
 
@@ -184,14 +188,18 @@ def log_temperature_knots(val: Predictions, fitted: float) -> np.ndarray:
     return math.log(fitted) + 0.02 * np.sinh(np.linspace(reach[0], reach[1], _NUM_KNOTS))
 
 
-def _row_shares(num_rows: int, seed: int) -> Iterator[np.ndarray]:
-    random = np.random.default_rng(seed)
+def _row_shares(kin: np.ndarray, seed: int) -> Iterator[np.ndarray]:
+    """Relatives are drawn together."""
+    random, count = np.random.default_rng(seed), kin.max() + 1
     for _ in range(NUM_RESAMPLES):
-        yield np.bincount(random.integers(num_rows, size=num_rows), minlength=num_rows) / num_rows
+        weights = np.bincount(random.integers(count, size=count), minlength=count)
+        weights = weights[kin] if count < len(kin) else weights
+        yield weights / weights.sum()
 
 
-def _smooth_shares(num_rows: int, seed: int) -> Iterator[np.ndarray]:
+def _smooth_shares(kin: np.ndarray, seed: int) -> Iterator[np.ndarray]:
     """Rubin's Bayesian bootstrap. It drops no row, so no refit loses every mistake and runs to its bound."""
     random = np.random.default_rng(seed)
     for _ in range(NUM_RESAMPLES):
-        yield random.dirichlet(np.ones(num_rows))
+        weights = random.dirichlet(np.ones(kin.max() + 1))[kin]
+        yield weights / weights.sum()

@@ -53,17 +53,35 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TopLabel:
-    """The least that a file gives: true labels, whether the first choice was right, and how sure it was."""
+    """The least that a file gives: true labels, whether the first choice was right, and how sure it was.
+
+    Rows that are known to depend on each other share a number in `relatives`.
+    """
 
     labels: np.ndarray
     correct: np.ndarray
     confidence: np.ndarray
+    relatives: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+        return type(self)(**{name: values[rows] for name, values in vars(self).items() if values is not None})
+
+    def related_by(self, relatives: np.ndarray | None) -> Self:
+        return dataclasses.replace(self, relatives=relatives)
+
+    def kin(self) -> np.ndarray:
+        """Numbers the sets of relatives from 0, in the order of their first rows."""
+        if self.relatives is None:
+            return np.arange(len(self))
+        _, firsts, members = np.unique(self.relatives, return_index=True, return_inverse=True)
+        return np.unique(firsts[members], return_inverse=True)[1]
+
+    @property
+    def num_independent(self) -> int:
+        return len(self if self.relatives is None else np.unique(self.relatives))
 
     def rows(self, num_bins: int) -> Rows:
         return Rows(self.correct, self.confidence, num_bins)
@@ -157,7 +175,6 @@ class ModelPredictions:
     scale: int = 1  # 100 for a lone score in percent
     score_columns: Sequence[str] | None = None
     fit_ids: np.ndarray | None = None
-    fit_relatives: np.ndarray | None = None
     fit_doubts: Sequence[str] = ()  # what is known against them; a calibrator keeps it
     origin: str | None = None  # the run or ensemble that gave the scores
 
@@ -247,7 +264,7 @@ def _by_blocks(
 
     def fill(rows: slice) -> None:
         for name, values in vars(convert(scores[rows], labels[rows])).items():
-            if name != "labels":
+            if name not in ("labels", "relatives"):
                 getattr(whole, name)[rows] = values
 
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:

@@ -7,20 +7,18 @@ from mitjax.calibration.predictions import Predictions
 _COMPARED_CLASSES = 64
 _FEWEST_DISTINCT, _LEAST_REPEATS = 10, 0.05
 _MOST_CONFLICTS = 0.05
-_MATCHED_CLASSES, _ROUNDING = 8, 2e-4
+_MATCHED_CLASSES, _MATCH_RATIO = 8, 0.1
 # Ties show in mistakes that share their scores with other labels. Where mistakes are too few to
 # tell, they show in scores that are one step apart.
 _MOST_MIXED, _MISTAKES_THAT_TELL, _MOST_NEIGHBOURS = 0.2, 10, 0.1
 
 
-def without_copies(
-    rows: Predictions, ids: np.ndarray | None, relatives: np.ndarray | None = None
-) -> Predictions:
-    """Rows with the same number in `relatives` are known to depend on each other. Ids only suggest it."""
-    if relatives is not None:
+def without_copies(rows: Predictions, ids: np.ndarray | None) -> Predictions:
+    """Relatives are known to depend on each other. Ids only suggest it."""
+    if rows.relatives is not None:
         # A group's first file need not be a typical one.
         order = np.random.default_rng(0).permutation(len(rows))
-        rows = rows.take(np.sort(order[np.unique(relatives[order], return_index=True)[1]]))
+        rows = rows.take(np.sort(order[np.unique(rows.relatives[order], return_index=True)[1]]))
     elif ids is not None:
         rows = rows.take(_first_of_each_id(rows.labels, ids))
     return rows.take(_first_of_each_score(rows))
@@ -32,9 +30,13 @@ def mostly_among(logits: np.ndarray, others: np.ndarray) -> bool:
 
     if not (len(logits) and len(others)):
         return False
-    ours, theirs = (each[:, :_MATCHED_CLASSES].clip(-1e4, 1e4) for each in (logits, others))
-    distances, _ = KDTree(theirs).query(ours, p=np.inf, distance_upper_bound=_ROUNDING * ours.std())
-    return bool(np.isfinite(distances).mean() > 0.5)
+    ours, theirs = (
+        np.unique(each[:, :_MATCHED_CLASSES].clip(-1e4, 1e4), axis=0) for each in (logits, others)
+    )
+    distances, rows = KDTree(theirs).query(ours, 2)
+    # No fixed distance would do: bfloat16 moves a row farther than many rows of two classes lie apart.
+    is_match = distances[:, 0] < _MATCH_RATIO * np.minimum(distances[:, 1], ours.std())
+    return 2 * len(np.unique(rows[is_match, 0])) > len(ours)
 
 
 def _first_of_each_id(labels: np.ndarray, ids: np.ndarray) -> np.ndarray | slice:

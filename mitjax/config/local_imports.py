@@ -3,13 +3,13 @@
 import ast
 import contextlib
 import hashlib
+import importlib
 import io
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePath
-from types import ModuleType
 
 
 def imported_by(file: Path) -> dict[str, bytes]:
@@ -34,7 +34,8 @@ def _candidates(tree: ast.AST, importer: PurePath) -> Iterator[PurePath]:
         elif isinstance(node, ast.ImportFrom):
             package = (*importer.parts[: -node.level], *(node.module.split(".") if node.module else ()))
             modules += ((*package, alias.name) for alias in node.names)
-    for parts in modules:
+    # A model may lie in the checkout, and must outlast an upgrade.
+    for parts in (each for each in modules if each[0] != "mitjax"):
         for depth in range(1, len(parts) + 1):
             yield PurePath(*parts[:depth], "__init__.py")
             yield PurePath(*parts[: depth - 1], f"{parts[depth - 1]}.py")
@@ -51,28 +52,29 @@ def packed(files: Mapping[str, bytes]) -> bytes:
     return content.getvalue()
 
 
+def forget(files: Collection[str]) -> None:
+    """Python would go on using a module that has been edited since, or another folder's of the same name."""
+    for file in files:
+        sys.modules.pop(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+    for root in {file.partition("/")[0] for file in files}:
+        sys.modules.pop(root, None)
+    importlib.invalidate_caches()
+
+
 @contextlib.contextmanager
 def as_they_were(content: bytes, folder: Path) -> Iterator[None]:
     """Has `import` find what was `packed`. Unedited files are left in `folder`, beside any data of theirs."""
     archive = zipfile.ZipFile(io.BytesIO(content))
-    names = archive.namelist()
-    if all(
-        (folder / name).is_file() and (folder / name).read_bytes() == archive.read(name) for name in names
-    ):
-        yield
-        return
-    roots = {PurePath(name).parts[0].removesuffix(".py") for name in names}
-
-    def take_loaded() -> dict[str, ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in roots}
-
+    files = {name: archive.read(name) for name in archive.namelist()}
     with tempfile.TemporaryDirectory() as scratch:
         archive.extractall(scratch)
-        edited = take_loaded()
-        sys.path.insert(0, scratch)
+        sys.path.insert(0, place := str(folder) if are_in(folder, files) else scratch)
+        forget(files)
         try:
             yield
         finally:
-            sys.path.remove(scratch)
-            take_loaded()
-            sys.modules.update(edited)
+            sys.path.remove(place)
+
+
+def are_in(folder: Path, files: Mapping[str, bytes]) -> bool:
+    return all((folder / name).is_file() and (folder / name).read_bytes() == files[name] for name in files)

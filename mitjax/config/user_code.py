@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mitjax.config import local_imports
 from mitjax.errors import UserError
 from mitjax.files import user_path
 
@@ -50,17 +51,20 @@ class Function(NamedTuple):
         if self.file and not self.file.is_file():
             raise UserError(f"The file of model.function, {self.home}, does not exist. Correct its path.")
         with running(self.home):
-            names = (
-                _run(self.home, self.fingerprint()) if self.file else vars(importlib.import_module(self.home))
-            )
+            if self.file:
+                imports = tuple(local_imports.imported_by(self.file).items())
+                names = _run(self.home, self.fingerprint(), imports)
+            else:
+                names = vars(importlib.import_module(self.home))
         if not callable(names.get(self.name)):
             raise UserError(f"{self.home} defines no function {self.name}. Correct model.function.")
         return names[self.name]
 
 
 @functools.lru_cache(maxsize=1)
-def _run(file: str, fingerprint: str) -> dict[str, Any]:
+def _run(file: str, fingerprint: str, imports: tuple[tuple[str, bytes], ...]) -> dict[str, Any]:
     """Once for each content: a class that was defined again would make the seeds of a sweep compile again."""
+    local_imports.forget(dict(imports))
     return runpy.run_path(file)
 
 

@@ -203,11 +203,11 @@ def _rows_to_fit(model: ModelPredictions) -> Predictions:
 
 def _fit(model: ModelPredictions, rows: Predictions, options: PolicyOptions) -> FittedCalibrator:
     is_promising = options.coverage is not None or options.max_error is not None
-    distinct = without_copies(rows, model.fit_ids, model.fit_relatives) if is_promising else rows
+    distinct = without_copies(rows, model.fit_ids) if is_promising else rows
     found = list(model.fit_doubts)
     if len(distinct) < len(rows):
         cause = "repeat one another, by their ids or their scores"
-        if model.fit_relatives is not None:
+        if rows.relatives is not None:
             cause = "repeat one another, as copies or as images of one group"
         found.append(
             f"The {len(rows):,} validation rows {cause}. A guarantee needs independent rows, so they count "

@@ -74,7 +74,7 @@ def evaluate(
                 if labels is None:
                     confidences[name] = assessor.confidence(logits)
                 else:
-                    predictions = from_logits(logits, labels)
+                    predictions = from_logits(logits, labels).related_by(relatives)
                     if given:
                         given.check_test_rows(predictions, f"the set {name!r}")
                     assessment = assessor.assess(predictions)

@@ -14,7 +14,7 @@ from mitjax.models import hub
 from mitjax.models.cards import Classifier
 from mitjax.models.catalogue import export_network
 from mitjax.outputs import Output, Outputs
-from mitjax.runs.ancestry import keep_for_export
+from mitjax.runs.ancestry import EXPORTED_RUN, keep_for_export
 from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 
@@ -78,7 +78,7 @@ def write(files: ExportFiles, run: Run) -> list[str]:
                 stream = written.enter_context(file.open())
                 stream.write(json.dumps(content, indent=2).encode() + b"\n")
                 stream.flush()
-        tensors = safetensors.numpy.save(layout.tensors, {"format": "pt"})
+        tensors = safetensors.numpy.save(layout.tensors, {"format": "pt", EXPORTED_RUN: run.stored.origin})
         written.enter_context(files.weights.open()).write(tensors)
     if not preprocessor:  # An earlier export's would describe other weights.
         files.preprocessor.path.unlink(missing_ok=True)

@@ -92,9 +92,7 @@ def load(
         )
     like = fit if (fit.kind, fit.lone_class) == (model.kind, model.lone_class) else model
     model = dataclasses.replace(model, scale=like.scale, score_columns=like.score_columns)
-    return dataclasses.replace(
-        model, val=fit.test, fit_ids=fit.fit_ids, fit_relatives=fit.fit_relatives, fit_doubts=fit.fit_doubts
-    )
+    return dataclasses.replace(model, val=fit.test, fit_ids=fit.fit_ids, fit_doubts=fit.fit_doubts)
 
 
 def load_scores(source: FileOrArrays, hints: Hints, expected: ScoreFormat) -> Scores:
@@ -165,7 +163,7 @@ def _labelled(
         relatives = [column.ids() for column in sheet.columns if _is_relatives(column, sheet)]
         return ModelPredictions(
             name,
-            found,
+            found.related_by(relatives[0] if relatives else None),
             None,
             classes,
             reading.kind,
@@ -178,7 +176,6 @@ def _labelled(
             scale=reading.scale if reading.positive else 1,
             score_columns=headings,
             fit_ids=ids,
-            fit_relatives=relatives[0] if relatives else None,
             fit_doubts=doubts,
         )
 

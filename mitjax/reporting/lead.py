@@ -41,7 +41,7 @@ def last_stage(summary: Summary) -> str:
 
 def about_accuracy(summary: Summary) -> str:
     stage, accuracy = last_stage(summary), summary["accuracy"]
-    low, high = wilson_interval(accuracy, summary["n_test"])
+    low, high = wilson_interval(accuracy, summary.get("n_independent", summary["n_test"]))
     text = f"Accuracy is {percent(accuracy)} (95% interval: {low:.1%} to {high:.1%})"
     scaled = summary.get(AFTER + "accuracy")
     text += "." if scaled in (None, accuracy) else f", and {percent(scaled)} after scaling."

@@ -155,8 +155,8 @@ def _number(value: Any, most: float = math.inf) -> float | None:
 def _digest(run: StoredRun) -> Digest:
     if run.folder.holds(LOGITS):
         test, val = run.splits["test"], run.splits["val"]
-        fitting = from_logits(val.logits, val.labels) if len(val.labels) else None
-        return Digest.of(from_logits(test.logits, test.labels), fitting)
+        fitting = from_logits(val.logits, val.labels).related_by(val.relatives) if len(val.labels) else None
+        return Digest.of(from_logits(test.logits, test.labels).related_by(test.relatives), fitting)
     if not run.folder.holds(DIGEST):
         raise UserError(f"It has no logits in {LOGITS}.")
     try:

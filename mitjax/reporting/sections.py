@@ -115,8 +115,11 @@ class Section:
         a, b = (seeds.digests for seeds in pair)
         if not a or not b or len({digest.test_labels for digest in a + b}) > 1:
             return {}
+        results = pair[1].runs[0].results
         return judge_all(
-            [d.estimates for d in a], [d.estimates for d in b], pair[1].runs[0].results["n_test"]
+            [d.estimates for d in a],
+            [d.estimates for d in b],
+            results.get("n_independent", results["n_test"]),
         )
 
     def verdicts_of_backbones(self, method: str, baseline: str, key: str) -> set[str]:

@@ -2,10 +2,11 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import safetensors
 from ml_collections import ConfigDict
 
 from mitjax.config.defaults import IMAGENET, OWN_DATA
@@ -13,12 +14,16 @@ from mitjax.data.lineage import Lineage
 from mitjax.data.splits import Dataset
 from mitjax.errors import UserError
 from mitjax.files import user_cache, write_atomically
+from mitjax.models import hub
 from mitjax.models.cards import Card
 from mitjax.run_files import LINEAGE, SPLITS
 from mitjax.runs.first_weights import SourceRun, is_run
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.stored import StoredRun
 from mitjax.text import write_csv
+
+# The key of the run's origin in the metadata of its exported weights.
+EXPORTED_RUN = "mitjax_run"
 
 
 def write_splits(folder: RunFolder, dataset: Dataset, parent: Lineage | None) -> None:
@@ -41,9 +46,11 @@ def _table(dataset: Dataset) -> str:
     return text.getvalue()
 
 
-def of_parent(config: ConfigDict) -> Lineage | None:
-    """Of the run behind `model.pretrained`, if any. What cannot be checked, the user must vouch for."""
-    source, data = config.model.pretrained, config.data
+def of_parent(sources: Iterable[str], data: ConfigDict) -> Lineage | None:
+    """Of the run behind the first weights, if any. What cannot be checked, the user must vouch for."""
+    if not (parents := [source for source in sources if is_run(source) or _exported_run(source) is not None]):
+        return None
+    source = parents[0]
 
     def refuse_unless_assumed(doubt: str) -> None:
         if not data.assume_unseen:
@@ -53,13 +60,15 @@ def of_parent(config: ConfigDict) -> Lineage | None:
             )
 
     try:
-        parent = _of_run(source, data.path) if is_run(source) else _of_export(source)
-    except _Unknown as unknown:
-        refuse_unless_assumed(str(unknown))
+        if parents[1:]:
+            raise UserError(f"It also starts from {parents[1]}, and only one run's images can be followed.")
+        parent = _of_run(source, data.path) if is_run(source) else _of_export(source, data.assume_unseen)
+    except UserError as error:
+        refuse_unless_assumed(str(error))
         return Lineage.unknown()
-    if parent and parent.has_gap:
+    if parent.has_gap:
         refuse_unless_assumed("It started from weights whose images are not known. Start from other weights.")
-    if parent and parent.has_groups and data.group_column is None and data.name in (OWN_DATA, IMAGENET):
+    if parent.has_groups and data.group_column is None and data.name in (OWN_DATA, IMAGENET):
         refuse_unless_assumed(
             "That includes other images of the same groups, and this run has no data.group_column. Give a "
             "table with that column."
@@ -75,31 +84,33 @@ def keep_for_export(run: StoredRun) -> None:
             write_atomically(file, run.lineage.to_bytes())
 
 
-class _Unknown(Exception):
-    """Why a parent's images cannot be known, and the remedy."""
-
-
 def _of_run(source: str, new_data: str | None) -> Lineage:
     try:
         return lineage_of(StoredRun.open(source), new_data)
     except UserError as error:
-        raise _Unknown(
+        raise UserError(
             f"Those are not known. {error}\nPut that run's data back as it was, with the new data in another "
             "folder. Or start from the weights that it started from."
         ) from error
 
 
-def _of_export(source: str) -> Lineage | None:
-    if not (card := Card.read(source)).exported_file:
-        return None
+def _of_export(source: str, is_assumed_unseen: bool) -> Lineage:
+    if is_assumed_unseen:  # Hosts that differ in their caches must not differ in their splits.
+        return Lineage.unknown()
     try:
-        origin = card.settings["mitjax"]["calibrator_file"]["run"]
-        return Lineage.read(io.BytesIO(_kept_file(origin).read_bytes()))
+        return Lineage.read(io.BytesIO(_kept_file(_exported_run(source) or "").read_bytes()))
     except Exception as error:  # Damage is reported with many types.
-        raise _Unknown(
+        raise UserError(
             "An export does not tell which those are, and this machine has no record of them. Give the "
-            "folder of the run that was exported as model.pretrained."
+            "folder of the run that was exported."
         ) from error
+
+
+def _exported_run(source: str) -> str | None:
+    """Its origin, which is empty for a release's export. None for weights that mitjax did not write."""
+    card = Card.read(source)
+    with safetensors.safe_open(card.files.weights(card.exported_file)[0], "numpy") as weights:
+        return (weights.metadata() or {}).get(EXPORTED_RUN, "" if card.exported_file else None)
 
 
 def _kept_file(origin: str) -> Path:
@@ -122,7 +133,9 @@ def lineage_of(run: StoredRun, elsewhere: str | None = None) -> Lineage:
             raise UserError(f"{run} has no {LINEAGE}, so its data{place} is needed. {error}") from error
     model = run.config.model
     if model.keep_head is None:  # Only a start from another run sets it.
-        return Lineage.of(dataset, None)
+        is_local = model.pretrained and hub.is_local(model.pretrained)
+        is_from_export = is_local and _exported_run(model.pretrained) is not None
+        return Lineage.of(dataset, Lineage.unknown() if is_from_export else None)
     if SourceRun(model.pretrained).fingerprint() != model.fingerprint.rpartition("+")[2]:
         raise UserError(f"{model.pretrained} is no longer the run from which {run} started.")
     return Lineage.of(dataset, lineage_of(StoredRun.open(model.pretrained), elsewhere))

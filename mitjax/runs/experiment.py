@@ -9,7 +9,7 @@ import os
 import signal
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from mitjax.models.catalogue import describe_model
 from mitjax.run_files import CHECKPOINTS, CONFIG, LINEAGE, MODEL_CODE, MODEL_IMPORTS
 from mitjax.runs import ancestry, folder_lock
 from mitjax.runs.final_config import checked, derive_from_data, derive_from_model, image_sizes
-from mitjax.runs.first_weights import loader
+from mitjax.runs.first_weights import loader, noting_loads
 from mitjax.runs.fold_logits import FoldLogits, fold_caveats
 from mitjax.runs.folder import RunFolder
 from mitjax.runs.identity import PACING_KEYS, assume_code, default_workdir, describe, identity, inspect_folder
@@ -91,9 +91,12 @@ def run_experiment(
     hooks: Hooks,
     devices: Devices | None = None,
     make_trainer: Callable[..., Trainer] = Trainer,
+    loaded: Sequence[str] = (),
 ) -> Run:
+    """`loaded` are the weights that a user's model loads, which show only once it is built."""
     devices = devices or Devices()
-    experiment = _resolve(config, workdir, devices)
+    with noting_loads() as loads:
+        experiment = _resolve(config, workdir, devices, loaded)
     final, dataset, folder = experiment.config, experiment.dataset, experiment.folder
     if experiment.is_finished:
         console.status(f"The run in {folder} is finished.")
@@ -101,9 +104,14 @@ def run_experiment(
         folds = FoldLogits(folder, dataset)
         missing = hosts.on_leader(folds.missing)
         load = None if experiment.has_weights and not missing else loader(final, dataset.class_names)
-        trainer = hosts.together(
-            functools.partial(make_trainer, load_pretrained=load), final, dataset, devices
-        )
+        with noting_loads() as later:
+            trainer = hosts.together(
+                functools.partial(make_trainer, load_pretrained=load), final, dataset, devices
+            )
+        sources, history = list(dict.fromkeys([*loads, *later])), experiment.history
+        is_split_blindly = not (history.parent or history.own or history.is_released)
+        if is_split_blindly and hosts.together(ancestry.of_parent, sources, final.data):
+            return run_experiment(config, workdir, hooks, devices, make_trainer, sources)
         with _claimed(experiment):
             console.status(_announcement(final, trainer, folder))
             for fold in missing:
@@ -131,7 +139,9 @@ def _finish(
     write_results(experiment.folder, experiment.config, dataset, devices, progress, logits)
 
 
-def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: Devices) -> Experiment:
+def _resolve(
+    given: ConfigDict, workdir: str | os.PathLike[str] | None, devices: Devices, loaded: Sequence[str]
+) -> Experiment:
     """Gives every key its final value. It prepares the data, from which some keys and the identity follow."""
     config = hosts.together(checked, given)
     named_folder = hosts.together(lambda: None if workdir is None else RunFolder(workdir))
@@ -141,7 +151,7 @@ def _resolve(given: ConfigDict, workdir: str | os.PathLike[str] | None, devices:
 
     folder = named_folder or _released_folder(config)
     stored = hosts.on_leader(lambda: folder.read_config() if folder and folder.holds_run() else None)
-    history = hosts.together(_history, config, folder, stored)
+    history = hosts.together(_history, config, folder, stored, loaded)
     dataset = hosts.together(_load, config, history)
     for line in announcements(config.data, dataset):
         console.status(line)
@@ -181,14 +191,17 @@ def _resumed_config(folder: RunFolder | None) -> dict[str, Any] | None:
     return folder.read_config() if has_weights else None
 
 
-def _history(config: ConfigDict, folder: RunFolder | None, stored: dict[str, Any] | None) -> History:
+def _history(
+    config: ConfigDict, folder: RunFolder | None, stored: dict[str, Any] | None, loaded: Sequence[str]
+) -> History:
     """A run keeps the decoding and the splits that it began with. `stored` is its config, if it has begun."""
     history = History()
     if folder and stored:
         history = History(stored_decoding(folder, stored), is_released(stored), stored_lineage(folder))
-    if history.is_released or history.own or not config.model.pretrained:
+    if history.is_released or history.own:
         return history
-    return history._replace(parent=ancestry.of_parent(config))
+    sources = [config.model.pretrained] if config.model.pretrained else loaded
+    return history._replace(parent=ancestry.of_parent(sources, config.data))
 
 
 def _load(config: ConfigDict, history: History) -> Dataset:

@@ -1,10 +1,12 @@
 """The weights that a run starts from: those of a file, or of a finished run."""
 
+import contextlib
+import contextvars
 import copy
 import functools
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,6 +25,8 @@ from mitjax.models.pretrained import read_pretrained
 from mitjax.runs.stored import StoredRun
 from mitjax.runs.trained import Run
 from mitjax.text import shortlist
+
+_LOADS = contextvars.ContextVar[list[str]]("loads")
 
 
 class SourceRun:
@@ -109,6 +113,17 @@ def loader(config: ConfigDict, class_names: Sequence[str]) -> LoadPretrained | N
     return lambda model: read_pretrained(source).load_into(model)
 
 
+@contextlib.contextmanager
+def noting_loads() -> Iterator[list[str]]:
+    """Yields the sources that `load_pretrained` is given meanwhile, as by a user's model."""
+    sources: list[str] = []
+    token = _LOADS.set(sources)
+    try:
+        yield sources
+    finally:
+        _LOADS.reset(token)
+
+
 def load_pretrained(
     source: str | os.PathLike[str],
     num_classes: int | None = None,
@@ -121,7 +136,8 @@ def load_pretrained(
     It keeps its own head, unless `num_classes` asks for a new one, which is drawn from `seed`. A transformer
     without a head gives its class token. It takes normalised, channels-last images, and has `stages`.
     """
-    if is_run(source := os.fspath(source)):
+    _LOADS.get([]).append(source := os.fspath(source))
+    if is_run(source):
         run = SourceRun(source)
         model = run.new_network(num_classes or len(run.class_names), dtype=jnp.dtype(dtype).name, seed=seed)
         run.load_into(model, None if num_classes else run.class_names)

@@ -72,7 +72,9 @@ def write_results(
         for name, split in dataset.held_out.items()
     }
     assessor = Assessor.from_logits(logits["val"], dataset.val.labels, dataset.class_names)
-    assessment = assessor.assess(from_logits(logits["test"], dataset.test.labels))
+    assessment = assessor.assess(
+        from_logits(logits["test"], dataset.test.labels).related_by(dataset.test.relatives)
+    )
     # A user's own model may come trained, and a kept head is. Any other starts with a random head.
     if not (progress.step or config.model.function or config.model.keep_head):
         assessment = dataclasses.replace(assessment, verdict=None, caveats=[Caveat(_UNTRAINED)])

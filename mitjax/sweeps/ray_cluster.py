@@ -16,6 +16,7 @@ from typing import NamedTuple
 import ray
 
 from mitjax import console
+from mitjax.config import local_imports
 from mitjax.config.user_code import Function
 from mitjax.errors import PassingFault, RunError, UserError
 from mitjax.files import user_path
@@ -43,11 +44,11 @@ _LOSSES = (
 class Shipment(NamedTuple):
     """Carries the user's code to a node, and checks that the node can take part in the sweep.
 
-    `code` has the content of the config file and the model files, by their full paths.
+    `code` has the config file and the model files by their full paths, each with the files that it imports.
     """
 
     config_file: ConfigFile
-    code: Mapping[Path, bytes]
+    code: Mapping[Path, Mapping[str, bytes]]
     working_folder: Path
     workdir: str
     probe: str
@@ -80,13 +81,14 @@ class Shipment(NamedTuple):
         return config_file, cell._replace(config=config), folder
 
     def _placed(self, name: str, scratch: Path) -> str:
-        """A copy, unless the node has the same file: its code may look for other files beside it."""
+        """A copy, unless the node has the same files: the code may look for others beside them."""
         file = Path(name)
-        if file not in self.code or (file.is_file() and file.read_bytes() == self.code[file]):
+        if file not in self.code or local_imports.are_in(file.parent, self.code[file]):
             return name
         placed = scratch / uuid.uuid4().hex / file.name
-        placed.parent.mkdir()
-        placed.write_bytes(self.code[file])
+        for relative, content in self.code[file].items():
+            (placed.parent / relative).parent.mkdir(parents=True, exist_ok=True)
+            (placed.parent / relative).write_bytes(content)
         if str(file.parent) not in sys.path:  # For the modules that it imports. A worker inherits this path.
             sys.path.append(str(file.parent))
         return str(placed)
@@ -186,7 +188,11 @@ def _packed(config_file: ConfigFile, cells: Sequence[Cell], workdir: str) -> Ite
         config_file = config_file._replace(path=str(own.absolute()))
     models = [Function.parse(cell.config.model.function).home for cell in cells if cell.config.model.function]
     files = {Path(name) for name in (config_file.path, *models)}
-    code = {file: file.read_bytes() for file in files if file.is_absolute() and file.is_file()}
+    code = {
+        file: {file.name: file.read_bytes(), **local_imports.imported_by(file)}
+        for file in files
+        if file.is_absolute() and file.is_file()
+    }
 
     folder, probe = RunFolder(workdir), f".sweep-{uuid.uuid4().hex}"
     try:

@@ -132,8 +132,14 @@ def test_a_start_from_an_export_avoids_its_images_or_is_refused(tmp_path, monkey
     train(photos(Path("one"), range(60)), "first", **resnet)
     trained = files("first", "train")
     assert run_command(capsys, "export", "first", "--out", "weights/model.safetensors")[0] == 0
-    shutil.rmtree("first"), shutil.rmtree("one")
     root = photos(Path("two"), range(80), suffix="jpg")
+    Path("loads.py").write_text(
+        "import mitjax\ndef build(num_classes):\n    return mitjax.load_pretrained('first', num_classes)\n"
+    )
+    train(root, "loading", model__function="loads.py:build", data__split_seed=1)
+    assert files("loading", "test") and not files("loading", "val", "test") & trained
+
+    shutil.rmtree("first"), shutil.rmtree("one"), Path("weights/config.json").unlink()
     keys = {"model__function": None, "model__pretrained": "weights", "data__split_seed": 1}
     train(root, "second", **keys)
     assert files("second", "test") and not files("second", "val", "test") & trained

@@ -9,6 +9,7 @@ import pytest
 
 import mitjax
 from mitjax.config.loader import load_config
+from mitjax.config.local_imports import imported_by
 from mitjax.errors import UserError
 from mitjax.models.catalogue import build_model
 from mitjax.runs.final_config import checked
@@ -118,13 +119,21 @@ def test_an_edit_to_what_the_model_imports_makes_another_run_and_leaves_the_old_
     logits = mitjax.train(config, "run").logits(image)
 
     Path("own_parts/gain.py").write_text("GAIN = -10\n")
-    for name in ("own_parts", "own_parts.gain", "own_parts.layers"):  # As in a new process.
-        monkeypatch.delitem(sys.modules, name)
+    np.testing.assert_allclose(mitjax.train(config, "second").logits(image), -10 * logits, rtol=1e-5)
     with pytest.raises(UserError, match="the files that your model imports"):
         mitjax.train(config, "run")
     np.testing.assert_array_equal(mitjax.load_run(shutil.copytree("run", "edited")).logits(image), logits)
+    assert mitjax.train(config, "third").results["nll"] == mitjax.load_run("second").results["nll"]
     shutil.rmtree("own_parts")
     np.testing.assert_array_equal(mitjax.load_run(shutil.copytree("run", "gone")).logits(image), logits)
+
+
+def test_mitjax_itself_is_no_part_of_a_model_beside_it(tmp_path):
+    (tmp_path / "mitjax").mkdir()
+    (tmp_path / "mitjax/__init__.py").touch()
+    (tmp_path / "part.py").touch()
+    (tmp_path / "net.py").write_text("import mitjax, part")
+    assert list(imported_by(tmp_path / "net.py")) == ["part.py"]
 
 
 def test_a_built_in_preset_cannot_be_replaced():

@@ -1,139 +1,135 @@
 """Runs mitjax's commands on the study's finished runs, and adds what the tables need to results.tar.xz.
 
-What the archive holds already is kept, so the runs can be trained and measured on different days. Until a
-method has all its seeds, waiting/ holds the logits that their ensemble will need.
+What the archive holds already is kept, so the runs can be trained and measured on different days. Only the
+seeds of an ensemble must be there together.
 """
 
 import argparse
+import dataclasses
 import json
 import statistics
-import subprocess
-import sys
 import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from parts import ARCHIVE, LONG, MAIN_METHODS, MAX_ERROR, NUM_SEEDS, PARTNERS, QUICK, QUICK_METHODS, mitjax
 
-from mitjax.calibration.metrics import separation
-from mitjax.calibration.predictions import from_logits
-from mitjax.evaluation.ensemble import average
+from mitjax.calibration.bins import NUM_BINS
+from mitjax.calibration.intervals import resample_after
+from mitjax.calibration.policy import PolicyOptions, fit_policy
 from mitjax.predictions.reader import load
 from mitjax.reporting.digest import Digest
 
-ARCHIVE = Path(__file__).with_name("results.tar.xz")
-WAITING = ARCHIVE.with_name("waiting")
-QUICK = "cifar10_fast/quicknet"
-METHODS = ("erm", "mixup_1.0", "mit_a", "mit_a_paired")
-NUM_SEEDS = 3
-MAX_ERROR = 0.02
 _METRICS = ("accuracy", "ece", "calibrated_ece", "calibrated_nll")
-_LOGITS, _LABELS = ("val_logits", "test_logits"), ("val_labels", "test_labels")
+Figures = dict[str, Any]
 
 
-def mitjax(*arguments: object) -> str:
-    command = [sys.executable, "-m", "mitjax", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def answer(*arguments: object) -> Figures:
+    return json.loads(mitjax(*arguments, "--json"))
 
 
-def digest(predictions: Path) -> dict[str, Any]:
+def digest(predictions: Path) -> Figures:
     """The resampled figures from which `compare` makes its intervals. They are far smaller than the file."""
     model = load(str(predictions))
     return Digest.of(model.test, model.val).to_json()
 
 
-class Study:
-    def __init__(self, runs: Path, unknown: Path) -> None:
-        self.unknown = "--unknown", f"cifar100={unknown}"
-        self.answers = runs / ".measured"
-
-    def ask(self, name: str, *arguments: object) -> dict[str, Any]:
-        """A command's answer is saved, so that a script that was stopped repeats nothing."""
-        saved = self.answers / f"{name}.json"
-        if not saved.exists():
-            saved.parent.mkdir(parents=True, exist_ok=True)
-            saved.write_text(mitjax(*arguments, "--json"))
-        return json.loads(saved.read_text())
-
-    def one_run(self, run: Path) -> dict[str, Any]:
-        name = f"{run.parent.name}-{run.name}"
-        probabilities = self.answers / f"{name}.npz"
-        flags = "--calibrator=auto", "--save-probabilities", probabilities
-        auto = self.ask(f"{name}-auto", "calibrate", run, *flags)
-        rule = self.ask(f"{name}-abstention", "calibrate", run, f"--max-error={MAX_ERROR}")["abstention"]
-        shifted = self.ask(f"{name}-shift", "evaluate", run, "--corruptions", *self.unknown)
-        severities = shifted["corruptions"]["by_severity"]
+def after_auto(run: Path) -> Figures:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "auto.npz")
+        auto = answer("calibrate", run, "--calibrator=auto", "--save-probabilities", file)
         return {
             "calibrator": auto["calibrator"],
             "auto_ece": auto["calibrated_ece"],
             "auto_nll": auto["calibrated_nll"],
-            "aurc": json.loads((run / "results.json").read_text())["calibrated_aurc"],
-            "accepted": rule.get("accepted", 0.0),
-            "error_when_accepted": rule.get("error"),
-            "auroc": shifted["unknown"]["cifar100"]["auroc"],
-            "digest_after_auto": digest(probabilities),
-        } | {f"corrupted_{key}": statistics.fmean(each[key] for each in severities) for key in _METRICS}
-
-    def logits(self, run: Path) -> dict[str, Any]:
-        name = f"{run.parent.name}-{run.name}"
-        self.ask(f"{name}-logits", "evaluate", run, *self.unknown, "--save", self.answers / name)
-        known, unknown = (np.load(self.answers / name / f"{each}.npz") for each in ("test", "cifar100"))
-        return {key: known[key] for key in (*_LOGITS, *_LABELS)} | {"unknown": unknown["test_logits"]}
-
-    def ensemble(self, method: str, seeds: Sequence[Path]) -> dict[str, Any]:
-        """What `mitjax evaluate` gives for the seeds together, without needing their networks."""
-        members = list(map(np.load, seeds))
-        arrays: dict[str, Any] = {key: average([each[key] for each in members]) for key in _LOGITS}
-        np.savez(file := self.answers / f"{method}.npz", **arrays, **{k: members[0][k] for k in _LABELS})
-        found = self.ask(f"{method}-ensemble", "calibrate", file)
-        confidences = (
-            from_logits(logits, np.zeros(len(logits), int)).confidence_at(found["temperature"])
-            for logits in (arrays["test_logits"], average([each["unknown"] for each in members]))
-        )
-        return {key: found[key] for key in _METRICS} | {
-            "auroc": separation(*confidences)["auroc"],
-            "digest": digest(file),
+            "digest_after_auto": digest(file),
         }
 
 
+def refitting_auto(run: Path) -> Figures:
+    """As `compare --calibrator auto` resamples it. With so many test rows, the fit's own noise matters."""
+    model = load(str(run / "logits.npz"))
+    policy = fit_policy(model.val, PolicyOptions("auto"))
+    estimates = resample_after(policy, model.test, model.val, NUM_BINS)
+    found = dataclasses.replace(Digest.of(model.test, None), estimates=estimates)
+    return {"calibrator": policy.method, "digest": found.to_json()}
+
+
+def under_stress(run: Path, unknown: str) -> Figures:
+    rule = answer("calibrate", run, f"--max-error={MAX_ERROR}")["abstention"]
+    shifted = answer("evaluate", run, "--corruptions", unknown)
+    severities = shifted["corruptions"]["by_severity"]
+    return {
+        **after_auto(run),
+        "aurc": json.loads((run / "results.json").read_text())["calibrated_aurc"],
+        "accepted": rule.get("accepted", 0.0),
+        "error_when_accepted": rule.get("error"),
+        "auroc": shifted["unknown"]["cifar100"]["auroc"],
+    } | {f"corrupted_{key}": statistics.fmean(each[key] for each in severities) for key in _METRICS}
+
+
+def evaluated(runs: Path, *flags: str) -> Figures:
+    """Of one run, or of a folder of seeds as an ensemble."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = answer("evaluate", runs, *flags, "--save", scratch)
+        separation = {"auroc": found["unknown"]["cifar100"]["auroc"]} if found["unknown"] else {}
+        figures = {key: found["sets"]["test"][key] for key in _METRICS}
+        return figures | separation | {"digest": digest(Path(scratch, "test.npz"))}
+
+
+def measurements(runs: Path, unknown: str) -> Iterator[tuple[Path, Callable[[], Figures]]]:
+    """Each file that the finished runs allow for, and how it is made."""
+
+    def finished(pattern: str) -> list[Path]:
+        return sorted(results.parent for results in runs.glob(f"{pattern}/*/results.json"))
+
+    for run in finished(f"{QUICK}/*"):
+        yield run / "figures.json", partial(under_stress, run, unknown)
+    for run in finished(f"{LONG}/*"):
+        yield run / "auto.json", partial(refitting_auto, run)
+    for part, methods, flags in ((QUICK, QUICK_METHODS, [unknown]), (LONG, MAIN_METHODS, [])):
+        for method in methods:
+            if len(finished(f"{part}/{method}")) == NUM_SEEDS:
+                yield runs / part / method / "ensemble.json", partial(evaluated, runs / part / method, *flags)
+    for run in finished(f"{LONG}/mixup_1.0"):
+        for count in PARTNERS if run.name == "seed0" else PARTNERS[:1]:
+            yield run / f"partners{count}.json", partial(evaluated, run, f"--mixup-inference={count}")
+
+
 def _is_worth_keeping(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    """An evaluation has hundreds of kilobytes, of which figures.json holds what the tables show."""
+    """An evaluation has hundreds of kilobytes, of which the other files hold what the tables show."""
     if "evaluations" in member.name:
         return None
     return member.replace(uname="", gname="", uid=0, gid=0, mtime=0, deep=False)
 
 
+def _pack(kept: str) -> None:
+    with tarfile.open(unfinished := ARCHIVE.with_suffix(".partial"), "w:xz") as archive:
+        archive.add(kept, ".", filter=_is_worth_keeping)
+    unfinished.replace(ARCHIVE)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, help="the --workdir of the study's sweeps")
-    parser.add_argument("unknown", type=Path, help="a folder or an archive of CIFAR-100's test images")
+    parser.add_argument("--unknown", type=Path, help="CIFAR-100's test images, which the quick runs need")
     options = parser.parse_args()
-    study = Study(options.runs, options.unknown)
+    if (options.runs / QUICK).exists() and not options.unknown:
+        parser.error("the quick runs need --unknown")
     with tempfile.TemporaryDirectory() as kept:
         if ARCHIVE.exists():
             with tarfile.open(ARCHIVE) as archive:
                 archive.extractall(kept, filter="data")
         mitjax("report", options.runs, "--keep", kept)
-        WAITING.mkdir(exist_ok=True)
-        for run in sorted(results.parent for results in options.runs.glob(f"{QUICK}/*/*/results.json")):
-            figures = Path(kept, run.relative_to(options.runs), "figures.json")
-            if not figures.exists():
-                figures.write_text(json.dumps(study.one_run(run)))
-                np.savez_compressed(WAITING / f"{run.parent.name}-{run.name}.npz", **study.logits(run))
-        used = []
-        for method in METHODS:
-            if len(seeds := sorted(WAITING.glob(f"{method}-seed*.npz"))) == NUM_SEEDS:
-                Path(kept, QUICK, method, "ensemble.json").write_text(
-                    json.dumps(study.ensemble(method, seeds))
-                )
-                used += seeds
-        with tarfile.open(partial := ARCHIVE.with_suffix(".partial"), "w:xz") as archive:
-            archive.add(kept, ".", filter=_is_worth_keeping)
-        partial.replace(ARCHIVE)
-    for file in used:
-        file.unlink()
+        try:
+            for path, measure in measurements(options.runs, f"--unknown=cifar100={options.unknown}"):
+                if not (file := Path(kept, path.relative_to(options.runs))).exists():
+                    file.write_text(json.dumps(measure()))
+        finally:  # What Ctrl-C leaves undone is made next time.
+            _pack(kept)
 
 
 if __name__ == "__main__":

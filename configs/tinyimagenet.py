@@ -1,5 +1,7 @@
 """Tiny-ImageNet from scratch. The authors' code lacks it, so the stem and augmentation are inferred.
 
+docs/method.md has the flags that follow the first author's later code.
+
 python -m mitjax.main --config=configs/tinyimagenet.py:mit_a
 """
 

@@ -30,6 +30,13 @@
 #   --keep                do not delete the slice at the end
 #   --max-preemptions=N   give up after losing this many slices (20)
 #   --repair-minutes=N    wait this long for Google's maintenance, and then replace the slice (180)
+#
+# train gives up, and deletes the slice, at the third crash or the 20th outage. A replaced slice counts as a preemption.
+# It leaves the slice, and says so, if running hosts stop answering or the slice is busy with other flags.
+# Its status is the run's: 0 finished, 1 failed or gave up, 2 refused, 75 outages, 143 stopped.
+# The other commands neither recover from a preemption nor delete anything unasked.
+#
+#   MITJAX_POLL_SECONDS   how often to look at a slice that is not ready (30)
 set -euo pipefail
 scripts=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 checkout=$(dirname "$scripts")

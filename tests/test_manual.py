@@ -48,8 +48,9 @@ def test_the_references_are_whole():
 
 def test_the_studys_tables_are_drawn_from_its_kept_runs(tmp_path):
     def tables(folder):
-        return {file.name: file.read_text(encoding="utf-8") for file in folder.glob("*.md")}
+        files = [folder / "README.md", folder / "docs/study.md", *folder.glob("docs/study/*.md")]
+        return {file.name: file.read_text(encoding="utf-8") for file in files}
 
     subprocess.run([sys.executable, ROOT / "benchmarks/study/draw.py", "--out", tmp_path], check=True)
-    assert len(tables(tmp_path)) == 3
-    assert tables(tmp_path) == tables(ROOT / "docs/study")
+    assert tables(tmp_path) == tables(ROOT)
+    assert all("<!-- drawn: " in tables(ROOT)[page] for page in ("README.md", "study.md"))

@@ -33,7 +33,7 @@ def test_a_resample_equals_refitting_on_the_drawn_rows(monkeypatch):
     logits, labels, val_logits, val_labels = splits(400, sharpness=2.5).values()
     drawn = {size: np.random.default_rng(size).integers(size, size=(8, size)) for size in (400, 200)}
     shares = {size: [np.bincount(each, minlength=size) / size for each in drawn[size]] for size in drawn}
-    monkeypatch.setattr(intervals, "_row_shares", lambda size, seed: shares[size])
+    monkeypatch.setattr(intervals, "_row_shares", lambda kin, seed: shares[len(kin)])
     estimates, _ = intervals.resample(from_logits(logits, labels), from_logits(val_logits, val_labels), 15)
     for index, (rows, val_rows) in enumerate(zip(drawn[400], drawn[200], strict=True)):
         scaled = logits[rows] / plain_temperature(val_logits[val_rows], val_labels[val_rows])

@@ -274,7 +274,8 @@ def find_or_write(
         return known, False
 
     ranges = [each.level_range for each in facts]
-    decoding = decoding.for_training(max((each[1] for each in ranges if each), default=None))
+    brightest = max((each[1] for each in ranges if each), default=None)
+    decoding = decoding.for_training(brightest, any(each.is_floating for each in facts))
     with memo.made_anew(folder) as partial:
         num_bytes = sum(each.num_bytes for each in facts)
         manifest = {
@@ -300,18 +301,24 @@ class _Facts(NamedTuple):
     digest: int
     sides: tuple[int, int]
     level_range: levels.Range | None
+    is_floating: bool
     num_bytes: int
 
     @classmethod
     def of(cls, image: pictures.Original, on_image: Callable[[], object]) -> "_Facts":
         if isinstance(image, np.ndarray):
             sides, level_range, content = (image.shape[1], image.shape[0]), None, image.tobytes()
+            is_floating = False
         else:
             with pictures.opened(image) as picture:
-                sides, level_range = picture.size, levels.level_range(picture)
+                sides, level_range, is_floating = (
+                    picture.size,
+                    levels.level_range(picture),
+                    picture.mode == "F",
+                )
             content = image.read_bytes() if isinstance(image, Path) else image
         on_image()
-        return cls(copies.digest(content, sides), sides, level_range, len(content))
+        return cls(copies.digest(content, sides), sides, level_range, is_floating, len(content))
 
 
 def _write_records(contents: Contents, folder: Path, source: Source, num_bytes: int) -> str:

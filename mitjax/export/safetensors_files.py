@@ -96,5 +96,5 @@ def write(files: ExportFiles, run: Run) -> list[str]:
 def _obstacle(decoding: Decoding) -> str | None:
     """What keeps another library from reading even plain images of the run's kind as the run does."""
     if decoding.has_deep_images or decoding.white_level < FULL_WHITE:
-        return f"scales 16-bit images so that {decoding.white_level:,} is white"
+        return f"takes {decoding.white_level:,} for white in 16-bit images, and 1 in floating-point ones"
     return "crops large images and leaves small ones whole" if decoding.centre_crop else None

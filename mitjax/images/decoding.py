@@ -15,7 +15,7 @@ class Decoding:
 
     Attributes:
         white_level: The level of a 16-bit image that becomes 255.
-        has_deep_images: Whether the training data had 16-bit images. It changes no pixel.
+        has_deep_images: Whether the training data had 16-bit or floating-point images. It changes no pixel.
         centre_crop: The share of the shorter side that a square from the middle takes. With None, the whole
             image is stretched to a square.
         drafts_jpegs: Whether a large JPEG is shrunk while it is decoded, which is quicker.
@@ -60,13 +60,13 @@ class Decoding:
             has_deep_images=bool(stored.get("has_deep_images")),
         )
 
-    def for_training(self, brightest: int | None) -> "Decoding":
+    def for_training(self, brightest: int | None, has_floating_images: bool) -> "Decoding":
         """This version, for data whose 16-bit images reach that level, if it has any.
 
         All images share one white level, so that a dark one stays darker than a bright one.
         """
         if self.version == FIRST.version or brightest is None:
-            return _VERSIONS[self.version]
+            return dataclasses.replace(_VERSIONS[self.version], has_deep_images=has_floating_images)
         white = next(level for level in _WHITE_LEVELS if brightest <= level)
         return dataclasses.replace(_VERSIONS[self.version], white_level=white, has_deep_images=True)
 

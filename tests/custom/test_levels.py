@@ -133,3 +133,10 @@ def test_a_model_that_may_have_learnt_negatives_is_still_shown_them(tmp_path):
     content = tiff(GREY.astype(int) * 257, photometric=0)
     np.testing.assert_array_equal(read(content, tmp_path, FIRST.for_predicting(True))[..., 0], GREY)
     np.testing.assert_array_equal(read(content, tmp_path, FIRST.for_predicting(False))[..., 0], 255 - GREY)
+
+
+def test_floating_point_images_count_as_deep_and_leave_the_white_level(tmp_path):
+    assert not load(class_folders(tmp_path, 4, ["red", "blue"])).decoding.has_deep_images
+    Image.fromarray(GREY.astype(np.float32) / 255).save(tmp_path / "red/floating.tif")
+    decoding = load(tmp_path).decoding
+    assert decoding.has_deep_images and decoding == NEWEST

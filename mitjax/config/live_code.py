@@ -34,6 +34,12 @@ def fingerprint(value: Any) -> str:
     return digest.hexdigest()[:32]
 
 
+def of_member(module: str, name: str) -> str | None:
+    """Of something in a module that has been imported. None if the module is installed."""
+    found = sys.modules[module]
+    return fingerprint(getattr(found, name)) if _is_own_module(found.__spec__) else None
+
+
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[str]:
     if isinstance(value, str | bytes | int | float | complex | np.generic | None):
         yield repr(value.item() if isinstance(value, np.generic) else value)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mitjax.config import local_imports
+from mitjax.config import live_code, local_imports
 from mitjax.errors import UserError
 from mitjax.files import user_path
 
@@ -43,9 +43,16 @@ class Function(NamedTuple):
         return self._replace(home=str(found.absolute())) if found else self
 
     def fingerprint(self) -> str:
-        """A file counts by its content, and an installed module by its name."""
+        """A file counts by its content, and a module by its name."""
         home = self.file.read_bytes() if self.file else self.home.encode()
         return hashlib.sha256(home + f":{self.name}".encode()).hexdigest()[:32]
+
+    def imports_fingerprint(self) -> str | None:
+        """Of the user's code that `fingerprint` leaves out, if there is any."""
+        if self.file:
+            return local_imports.fingerprint(local_imports.imported_by(self.file))
+        self.load()
+        return live_code.of_member(self.home, self.name)
 
     def load(self) -> Callable[..., Any]:
         if self.file and not self.file.is_file():

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from mitjax import console
-from mitjax.config import live_code, local_imports
+from mitjax.config import live_code
 from mitjax.config.defaults import OWN_DATA, default_config, flatten, validate, with_defaults
 from mitjax.config.loader import LoadedConfig, Origin
 from mitjax.config.options import options_of, unknown_option
@@ -61,8 +61,8 @@ def checked(given: ConfigDict) -> ConfigDict:
     _settle_model_options(config)
     own_code = own_method(config.method.name), own_optimizer(config.optimizer)
     fingerprints = [live_code.fingerprint(code) if code else None for code in own_code]
-    file = config.model.function and Function.parse(config.model.function).file
-    fingerprints.append(local_imports.fingerprint(local_imports.imported_by(file)) if file else None)
+    function = config.model.function and Function.parse(config.model.function)
+    fingerprints.append(function.imports_fingerprint() if function else None)
     for key, fingerprint in zip(CODE_KEYS, fingerprints, strict=True):
         _set_fingerprint(config, key, fingerprint)
     if config.optimizer:

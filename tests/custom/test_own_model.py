@@ -1,3 +1,4 @@
+import importlib
 import re
 import shutil
 import subprocess
@@ -126,6 +127,24 @@ def test_an_edit_to_what_the_model_imports_makes_another_run_and_leaves_the_old_
     assert mitjax.train(config, "third").results["nll"] == mitjax.load_run("second").results["nll"]
     shutil.rmtree("own_parts")
     np.testing.assert_array_equal(mitjax.load_run(shutil.copytree("run", "gone")).logits(image), logits)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_edit_to_a_model_in_a_package_makes_another_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("own_package").mkdir()
+    Path("own_package/layers.py").write_text(MODELS)
+    config = load_config("configs/digits.py:erm")
+    config.model.function, config.num_epochs = "own_package.layers:Plain", 0
+    first = mitjax.train(config).path
+    assert mitjax.train(config).path == first
+    importlib.reload(sys.modules["own_package.layers"])
+    assert mitjax.train(config).path == first
+
+    Path("own_package/layers.py").write_text(MODELS.replace("return self.layer(", "return -10 * self.layer("))
+    importlib.reload(sys.modules["own_package.layers"])
+    assert mitjax.train(config).path != first
 
 
 def test_mitjax_itself_is_no_part_of_a_model_beside_it(tmp_path):

@@ -20,6 +20,7 @@ from parts import ARCHIVE, LONG, MAIN_METHODS, MAX_ERROR, NUM_SEEDS, PARTNERS, Q
 from mitjax.calibration.bins import NUM_BINS
 from mitjax.calibration.intervals import resample_after
 from mitjax.calibration.policy import PolicyOptions, fit_policy
+from mitjax.files import atomically
 from mitjax.predictions.reader import load
 from mitjax.reporting.digest import Digest
 
@@ -107,9 +108,8 @@ def _is_worth_keeping(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 
 def _pack(kept: str) -> None:
-    with tarfile.open(unfinished := ARCHIVE.with_suffix(".partial"), "w:xz") as archive:
+    with atomically(ARCHIVE) as partial_file, tarfile.open(partial_file, "w:xz") as archive:
         archive.add(kept, ".", filter=_is_worth_keeping)
-    unfinished.replace(ARCHIVE)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,7 @@ class Assessment:
             "noise_floor": floor.mean,
             "noise_range": [floor.low, floor.high],
             "verdict": self.verdict,
-            "too_few_rows": are_too_few(len(rows.correct), unscaled.high),
+            "too_few_rows": are_too_few(self.n_independent, unscaled.high),
             **{stage + "worst_gaps": self.worst_gaps.get(stage) for stage in (BEFORE, AFTER)},
             "warnings": [each.text for each in self.caveats],
             "figure_warnings": [each.text for each in self.caveats if not each.affects_predictions],
@@ -136,11 +136,10 @@ class Assessor:
     positive: int = 1
 
     @classmethod
-    def from_logits(
-        cls, logits: np.ndarray, labels: np.ndarray, class_names: Sequence[str], policy: Policy | None = None
+    def of(
+        cls, val: Predictions | None, class_names: Sequence[str], policy: Policy | None = None
     ) -> "Assessor":
         """Fits a temperature, unless a policy is given or there are no validation rows."""
-        val = from_logits(logits, labels) if len(labels) else None
         if val and policy is None:
             policy = fit_policy(val, PolicyOptions(), class_names)
         return cls(val, policy, class_names)
@@ -148,7 +147,7 @@ class Assessor:
     def assess(self, test: TopLabel) -> Assessment:
         check_splits(test, self.val)
         stages = stages_of(test, self.policy and self.policy.log_probabilities, self.num_bins, self.positive)
-        floors = {stage: bins.noise_floor(rows.confidence, self.num_bins) for stage, rows in stages.items()}
+        floors = {stage: rows.noise_floor() for stage, rows in stages.items()}
         assessment = Assessment(
             n_val=len(self.val or ()),
             n_independent=test.num_independent,
@@ -191,7 +190,7 @@ class Assessor:
             positive_class=classes.positive_class(by_class, stages, self.positive),
             sets=_set_figures(policy.set_rule, policy, test, names) if policy and policy.set_rule else None,
             abstention=(
-                _abstention_figures(policy.accept_rule, stages[AFTER], test.labels, names)
+                _abstention_figures(policy.accept_rule, stages[AFTER], test, names)
                 if policy and policy.accept_rule
                 else None
             ),
@@ -230,6 +229,11 @@ def stages_of(
                 labels=1 * (test.labels == positive), log_odds=logs[:, positive] - logs[:, 1 - positive]
             )
     return stages
+
+
+def num_independent(figures: Mapping[str, Any]) -> int:
+    """The releases took all rows as independent."""
+    return figures.get("n_independent", figures["n_test"])
 
 
 def are_too_few(num_rows: int, ece_by_chance: float) -> bool:
@@ -283,9 +287,10 @@ def _set_figures(rule: SetRule, policy: Policy, test: Predictions, names: Sequen
     covered, counts = (
         np.bincount(each, minlength=len(names)) for each in (test.labels[is_covered], test.labels)
     )
+    tested = test.representatives()
     return SetFigures(
         coverage=float(is_covered.mean()),
-        holds=_coverage_holds(rule, policy.n_fit, is_covered, test.labels),
+        holds=_coverage_holds(rule, policy.n_fit, is_covered[tested], test.labels[tested]),
         mean_size=float(sizes.mean()),
         size_counts=np.bincount(sizes, minlength=2).tolist(),
         class_coverage=classes.shares(covered, counts),
@@ -305,20 +310,21 @@ def _coverage_holds(rule: SetRule, n_fit: int, is_covered: np.ndarray, labels: n
 
 
 def _abstention_figures(
-    rule: AcceptRule, calibrated: Rows, labels: np.ndarray, names: Sequence[str]
+    rule: AcceptRule, calibrated: Rows, test: Predictions, names: Sequence[str]
 ) -> AbstentionFigures:
     from scipy.stats import binom  # Slow to import.
 
     is_accepted = rule.accepts(calibrated.confidence)
+    is_wrong, tested = is_accepted & ~calibrated.correct, test.representatives()
     misses, counts = (
-        np.bincount(labels[rows], minlength=len(names))
-        for rows in (is_accepted & ~calibrated.correct, is_accepted)
+        np.bincount(test.labels[rows], minlength=len(names)) for rows in (is_wrong, is_accepted)
     )
-    wrong, accepted = misses.sum(), counts.sum()
     return AbstentionFigures(
         accepted=float(is_accepted.mean()),
-        error=float(wrong / accepted) if accepted else None,
-        holds=bool(binom.sf(wrong - 1, accepted, rule.max_error) > _UNLIKELY),
+        error=float(misses.sum() / counts.sum()) if counts.any() else None,
+        holds=bool(
+            binom.sf(is_wrong[tested].sum() - 1, is_accepted[tested].sum(), rule.max_error) > _UNLIKELY
+        ),
         class_error=classes.shares(misses, counts),
         worst_class=classes.worst_class(misses, counts, names),
     )

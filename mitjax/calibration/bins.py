@@ -1,5 +1,6 @@
 """Bins of confidence and of each class's probability, the ECE over them, and what chance alone puts there."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class ClassBins(NamedTuple):
         """Each class's ECE."""
         return np.abs(self.hits - self.claimed).sum(axis=1) / self.rows[0].sum()
 
-    def floors(self) -> np.ndarray:
+    def floors(self, design_effect: float) -> np.ndarray:
         """Each class's mean ECE if it were calibrated, by De Moivre's mean deviation of a binomial count."""
         from scipy.special import gammaln, xlog1py, xlogy  # Slow to import.
 
@@ -59,7 +60,7 @@ class ClassBins(NamedTuple):
         p = np.clip(self.claimed / n, 0, 1) * (self.rows > 0)
         k = np.minimum(np.floor(n * p) + 1, n)
         logs = gammaln(n + 1) - gammaln(k) - gammaln(n - k + 1) + xlogy(k, p) + xlog1py(n - k + 1, -p)
-        return 2 * np.exp(logs).sum(axis=1) / self.rows[0].sum()
+        return 2 * math.sqrt(design_effect) * np.exp(logs).sum(axis=1) / self.rows[0].sum()
 
 
 def equal_width_bins(confidence: np.ndarray, num_bins: int) -> np.ndarray:
@@ -82,13 +83,23 @@ def equal_mass_ece(
     return _binned_error(np.searchsorted(edges, confidence), correct - confidence, shares)
 
 
-def noise_floor(confidence: np.ndarray, num_bins: int) -> NoiseFloor:
-    errors = np.abs(chance_gaps(confidence, num_bins)).sum(axis=1) / len(confidence)
+def design_effect(confidence: np.ndarray, correct: np.ndarray, num_bins: int, kin: np.ndarray) -> float:
+    """The factor by which a bin's gap varies more, because rows of one `kin` err together (Kish, 1965)."""
+    bins = equal_width_bins(confidence, num_bins)
+    # What all rows of a bin share is miscalibration, and must not pass for chance.
+    surprises = correct - confidence
+    surprises -= (np.bincount(bins, surprises) / np.bincount(bins).clip(1))[bins]
+    together = np.bincount(np.unique(kin * num_bins + bins, return_inverse=True)[1], surprises)
+    return max(math.fsum(together**2) / (math.fsum(surprises**2) or math.inf), 1.0)
+
+
+def noise_floor(confidence: np.ndarray, num_bins: int, design_effect: float = 1.0) -> NoiseFloor:
+    errors = np.abs(chance_gaps(confidence, num_bins, design_effect)).sum(axis=1) / len(confidence)
     low, high = np.quantile(errors, [0.025, 0.975])
     return NoiseFloor(float(errors.mean()), float(low), float(high))
 
 
-def chance_gaps(confidence: np.ndarray, num_bins: int) -> np.ndarray:
+def chance_gaps(confidence: np.ndarray, num_bins: int, design_effect: float) -> np.ndarray:
     """[draws, occupied bins]: how many more rows than expected a calibrated model gets right by chance."""
     ordered = np.sort(confidence)
     _, starts = np.unique(equal_width_bins(ordered, num_bins), return_index=True)
@@ -98,7 +109,7 @@ def chance_gaps(confidence: np.ndarray, num_bins: int) -> np.ndarray:
         np.add.reduceat(random.random((at_once, len(ordered))) < ordered, starts, axis=1, dtype=np.int32)
         for _ in range(_CHANCE_DRAWS // at_once)
     ]
-    return np.concatenate(hits) - np.add.reduceat(ordered, starts)
+    return math.sqrt(design_effect) * (np.concatenate(hits) - np.add.reduceat(ordered, starts))
 
 
 def joined_for_drawing(counts: np.ndarray) -> np.ndarray:

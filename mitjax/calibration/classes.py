@@ -42,7 +42,7 @@ def class_figures(
             f"{prefix}precision": shares(right, count(rows.predicted)),
             f"{prefix}mean_probability": (rows.by_class.claimed.sum(axis=1) / len(test)).tolist(),
             f"{prefix}ece": rows.by_class.errors().tolist(),
-            f"{prefix}noise_floor": rows.by_class.floors().tolist(),
+            f"{prefix}noise_floor": rows.by_class.floors(rows.design_effect()).tolist(),
         }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
@@ -87,9 +87,11 @@ def worst_gaps(rows: Rows, class_names: Sequence[str] | None) -> list[dict[str, 
         for values in (rows.confidence, rows.correct)
     )
     confidence, accuracy, found = np.minimum(claimed / n, 1), right / n, []
+    # Related rows tell as much as this many independent ones.
+    worth = np.ceil(n / rows._replace(num_bins=_WIDE_BINS).design_effect()).astype(int)
     for gaps, chances in (
-        (confidence - accuracy, bdtr(right, n, confidence)),
-        (accuracy - confidence, bdtr(n - right, n, 1 - confidence)),
+        (confidence - accuracy, bdtr(np.ceil(right * worth / n), worth, confidence)),
+        (accuracy - confidence, bdtr(np.ceil((n - right) * worth / n), worth, 1 - confidence)),
     ):
         is_clear = (gaps >= _LARGE_GAP) & (chances < _UNLIKELY / (2 * len(cells)))
         if is_clear.any():

@@ -103,7 +103,7 @@ def ece_floor(rows: Rows) -> float:
     """In closed form: each bin's gap is nearly normal, and this sums their mean absolute values."""
     confidence = rows.confidence
     variances = np.bincount(bins.equal_width_bins(confidence, rows.num_bins), confidence * (1 - confidence))
-    return float(np.sqrt(2 / np.pi * variances).sum() / len(confidence))
+    return float(np.sqrt(2 / np.pi * rows.design_effect() * variances).sum() / len(confidence))
 
 
 def classwise_ece(rows: Rows) -> float | None:
@@ -111,7 +111,7 @@ def classwise_ece(rows: Rows) -> float | None:
 
 
 def classwise_floor(rows: Rows) -> float | None:
-    return None if rows.by_class is None else float(rows.by_class.floors().mean())
+    return None if rows.by_class is None else float(rows.by_class.floors(rows.design_effect()).mean())
 
 
 def mistakes_by_rank(rows: Rows) -> np.ndarray:

@@ -29,7 +29,7 @@ def reliability_figure(stages: Mapping[str, Rows], policy: Policy | None) -> Fig
         if policy and stage == metrics.AFTER:
             how = f"T = {policy.parameters:.3g}" if policy.method == "temperature" else policy.method
             title = f"After scaling, {how}"
-        gaps = bins.chance_gaps(rows.confidence, rows.num_bins)
+        gaps = bins.chance_gaps(rows.confidence, rows.num_bins, rows.design_effect())
         floor = np.abs(gaps).sum(axis=1).mean() / len(rows.correct)
         upper.set_title(f"{title}\nECE {metrics.ece(rows):.2%}, noise floor {floor:.2%}", fontsize=11)
         _draw_bins(upper, lower, rows, gaps)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mitjax.calibration import checks
+from mitjax.calibration import bins, checks
 from mitjax.calibration.bins import ClassBins
 from mitjax.errors import UserError
 
@@ -42,6 +42,15 @@ class Rows(NamedTuple):
     shares: np.ndarray | None = None
     labels: np.ndarray | None = None  # with `log_odds`, 1 is the positive class
     log_odds: np.ndarray | None = None  # of the positive one of two classes
+    kin: np.ndarray | None = None  # as in `TopLabel`, if any rows are related
+
+    def design_effect(self) -> float:
+        if self.kin is None:
+            return 1.0
+        return bins.design_effect(self.confidence, self.correct, self.num_bins, self.kin)
+
+    def noise_floor(self) -> bins.NoiseFloor:
+        return bins.noise_floor(self.confidence, self.num_bins, self.design_effect())
 
     def mean(self, values: np.ndarray) -> float:
         if self.shares is None:
@@ -83,8 +92,18 @@ class TopLabel:
     def num_independent(self) -> int:
         return len(self if self.relatives is None else np.unique(self.relatives))
 
+    def representatives(self) -> np.ndarray:
+        """A random row of each set of relatives, in order. The first need not be typical."""
+        if self.relatives is None:
+            return np.arange(len(self))
+        order = np.random.default_rng(0).permutation(len(self))
+        return np.sort(order[np.unique(self.relatives[order], return_index=True)[1]])
+
     def rows(self, num_bins: int) -> Rows:
-        return Rows(self.correct, self.confidence, num_bins)
+        return self._rows(self.correct, self.confidence, num_bins)
+
+    def _rows(self, *values: Any) -> Rows:
+        return Rows(*values)._replace(kin=self.kin() if self.num_independent < len(self) else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +127,8 @@ class Predictions(TopLabel):
             by_class.add(probabilities, self.labels[rows])
         nll = np.abs(self.label_gaps + np.log(self.confidence))
         brier = squares - 2 * np.exp(-nll) + 1
-        return Rows(self.correct, self.confidence, num_bins, nll, brier, self.gaps.argmax(axis=1), by_class)
+        predicted = self.gaps.argmax(axis=1)
+        return self._rows(self.correct, self.confidence, num_bins, nll, brier, predicted, by_class)
 
     def calibrated_blocks(self, calibrate: Calibrate) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """For each block of rows: which they are, their scores, and their calibrated log-probabilities."""
@@ -131,7 +151,7 @@ class Predictions(TopLabel):
             squares[rows] = np.einsum("ij,ij->i", probabilities, probabilities)
             by_class.add(probabilities, self.labels[rows])
         brier = squares - 2 * np.exp(-nll) + 1
-        return Rows(predicted == self.labels, confidence, num_bins, nll, brier, predicted, by_class)
+        return self._rows(predicted == self.labels, confidence, num_bins, nll, brier, predicted, by_class)
 
     def calibrated_nll(self, calibrate: Calibrate) -> np.ndarray:
         parts = self.calibrated_blocks(calibrate)

@@ -16,9 +16,7 @@ _MOST_MIXED, _MISTAKES_THAT_TELL, _MOST_NEIGHBOURS = 0.2, 10, 0.1
 def without_copies(rows: Predictions, ids: np.ndarray | None) -> Predictions:
     """Relatives are known to depend on each other. Ids only suggest it."""
     if rows.relatives is not None:
-        # A group's first file need not be a typical one.
-        order = np.random.default_rng(0).permutation(len(rows))
-        rows = rows.take(np.sort(order[np.unique(rows.relatives[order], return_index=True)[1]]))
+        rows = rows.take(rows.representatives())
     elif ids is not None:
         rows = rows.take(_first_of_each_id(rows.labels, ids))
     return rows.take(_first_of_each_score(rows))

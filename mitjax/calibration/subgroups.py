@@ -55,8 +55,11 @@ def differences(
     outcomes = dict(_outcomes(test, stages.get(AFTER, stages[BEFORE]), policy))
     found: list[dict[str, dict[str, float]]] = [{} for _ in range(members.max() + 1)]
     level = FALSE_ALARMS / (len(found) * len(outcomes))
+    is_tested = np.isin(np.arange(len(test)), test.representatives())
     for name, outcome in outcomes.items():
-        for group, difference in _outliers(outcome, members, level):
+        for group, difference in _outliers(
+            outcome._replace(applies=outcome.applies & is_tested), members, level
+        ):
             found[group][name] = difference
     return found
 

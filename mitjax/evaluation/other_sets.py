@@ -23,7 +23,7 @@ from mitjax.evaluation.unseen_images import UnseenImages, unseen_images
 from mitjax.outputs import Output
 from mitjax.predictions.fitted_calibrator import fingerprint_of_rows
 from mitjax.predictions.provenance import Provenance
-from mitjax.runs.logits import write_logits
+from mitjax.runs.logits import SplitLogits, write_logits
 from mitjax.runs.trained import Run
 
 _SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
@@ -60,7 +60,7 @@ def evaluate(
         with console.progress_bar(total=ensemble.num_passes, unit=" images", leave=False, delay=1) as bar:
             ensemble.on_images = bar.update
             val = own["val"]._replace(logits=ensemble.validation_logits())
-            assessor = Assessor.from_logits(val.logits, val.labels, names, given.policy if given else None)
+            assessor = Assessor.of(val.predictions_if_any(), names, given.policy if given else None)
             warnings = list(_calibrator_warnings(task, members, provenance, assessor.policy))
             if fitted_rows and not fitted_on and fitted_rows != _fingerprint(val.logits, val.labels):
                 warnings.append(
@@ -74,7 +74,7 @@ def evaluate(
                 if labels is None:
                     confidences[name] = assessor.confidence(logits)
                 else:
-                    predictions = from_logits(logits, labels).related_by(relatives)
+                    predictions = SplitLogits(logits, labels, ids, relatives).predictions()
                     if given:
                         given.check_test_rows(predictions, f"the set {name!r}")
                     assessment = assessor.assess(predictions)

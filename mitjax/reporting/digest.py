@@ -85,5 +85,5 @@ def _validation_figures(val: Predictions, fitted: float) -> dict[str, float]:
     found: dict[str, float] = {}
     for stage, rows in stages_of(val, functools.partial(temperature.apply, fitted), NUM_BINS).items():
         found |= {stage + name: value for name, value in measure_all(rows).items() if value is not None}
-        found[FLOORS[stage + "ece"]] = bins.noise_floor(rows.confidence, NUM_BINS).mean
+        found[FLOORS[stage + "ece"]] = rows.noise_floor().mean
     return found

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from mitjax.calibration.assessment import are_too_few
+from mitjax.calibration.assessment import are_too_few, num_independent
 from mitjax.calibration.metrics import AFTER, BEFORE
 from mitjax.text import in_a_sentence, percent
 
@@ -41,7 +41,7 @@ def last_stage(summary: Summary) -> str:
 
 def about_accuracy(summary: Summary) -> str:
     stage, accuracy = last_stage(summary), summary["accuracy"]
-    low, high = wilson_interval(accuracy, summary.get("n_independent", summary["n_test"]))
+    low, high = wilson_interval(accuracy, num_independent(summary))
     text = f"Accuracy is {percent(accuracy)} (95% interval: {low:.1%} to {high:.1%})"
     scaled = summary.get(AFTER + "accuracy")
     text += "." if scaled in (None, accuracy) else f", and {percent(scaled)} after scaling."
@@ -73,7 +73,7 @@ def trust(summary: Summary, stage: str) -> Trust:
         return Trust.OVER if _excess(summary, stage) > 0 else Trust.UNDER
     if _surprises(summary, stage) or _class_that_is_off(summary, stage):
         return Trust.ON_AVERAGE
-    return Trust.UNKNOWN if are_too_few(summary["n_test"], high) else Trust.CALIBRATED
+    return Trust.UNKNOWN if are_too_few(num_independent(summary), high) else Trust.CALIBRATED
 
 
 def verdict(summary: Summary) -> str:

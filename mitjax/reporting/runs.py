@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from mitjax import console
 from mitjax.calibration.metrics import FLOORS, METRICS, Better, Metric, Unit, compared_metrics
-from mitjax.calibration.predictions import from_logits
 from mitjax.config.defaults import flatten
 from mitjax.errors import UserError
 from mitjax.reporting.digest import VAL, VERSION, Digest
@@ -154,9 +153,7 @@ def _number(value: Any, most: float = math.inf) -> float | None:
 
 def _digest(run: StoredRun) -> Digest:
     if run.folder.holds(LOGITS):
-        test, val = run.splits["test"], run.splits["val"]
-        fitting = from_logits(val.logits, val.labels).related_by(val.relatives) if len(val.labels) else None
-        return Digest.of(from_logits(test.logits, test.labels).related_by(test.relatives), fitting)
+        return Digest.of(run.splits["test"].predictions(), run.splits["val"].predictions_if_any())
     if not run.folder.holds(DIGEST):
         raise UserError(f"It has no logits in {LOGITS}.")
     try:

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mitjax.calibration.assessment import num_independent
 from mitjax.calibration.intervals import judge_all
 from mitjax.calibration.metrics import Better
 from mitjax.config.defaults import is_option
@@ -119,7 +120,7 @@ class Section:
         return judge_all(
             [d.estimates for d in a],
             [d.estimates for d in b],
-            results.get("n_independent", results["n_test"]),
+            num_independent(results),
         )
 
     def verdicts_of_backbones(self, method: str, baseline: str, key: str) -> set[str]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mitjax.calibration.assessment import are_too_few
+from mitjax.calibration.assessment import are_too_few, num_independent
 from mitjax.calibration.metrics import FLOORS, Metric, Unit, compared_metrics
 from mitjax.reporting import paper, variants
 from mitjax.reporting.blocks import (
@@ -102,7 +102,7 @@ def _first_lines(sections: Sequence[Section], has_choice: bool, select: str | No
     text += f" Test accuracy is {low}." if low == high else f" Test accuracy ranges from {low} to {high}."
     if scaled := [run for run in runs if run.get("calibrated_ece") is not None and "noise_range" in run]:
         rest = [run for run in scaled if run["calibrated_ece"] <= run["noise_range"][1] + 1e-9]
-        few = sum(are_too_few(run["n_test"], run["noise_range"][1]) for run in rest)
+        few = sum(are_too_few(num_independent(run), run["noise_range"][1]) for run in rest)
         counts = {
             "calibrated within chance": len(rest) - few,
             "miscalibrated": len(scaled) - len(rest),

@@ -5,6 +5,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from mitjax.calibration.predictions import Predictions, from_logits
 from mitjax.predictions.provenance import Provenance
 
 
@@ -15,6 +16,13 @@ class SplitLogits(NamedTuple):
     labels: np.ndarray
     ids: Sequence[str] | None
     relatives: np.ndarray | None = None
+
+    def predictions(self) -> Predictions:
+        return from_logits(self.logits, self.labels).related_by(self.relatives)
+
+    def predictions_if_any(self) -> Predictions | None:
+        """A run may have no validation images."""
+        return self.predictions() if len(self.labels) else None
 
 
 def write_logits(

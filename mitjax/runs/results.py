@@ -14,7 +14,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from mitjax.calibration.assessment import Assessor
-from mitjax.calibration.predictions import from_logits
 from mitjax.data.splits import Dataset
 from mitjax.errors import Caveat
 from mitjax.predictions.provenance import Provenance
@@ -71,10 +70,8 @@ def write_results(
         name: SplitLogits(logits[name], split.labels, split.file_names() or None, split.relatives)
         for name, split in dataset.held_out.items()
     }
-    assessor = Assessor.from_logits(logits["val"], dataset.val.labels, dataset.class_names)
-    assessment = assessor.assess(
-        from_logits(logits["test"], dataset.test.labels).related_by(dataset.test.relatives)
-    )
+    assessor = Assessor.of(splits["val"].predictions_if_any(), dataset.class_names)
+    assessment = assessor.assess(splits["test"].predictions())
     # A user's own model may come trained, and a kept head is. Any other starts with a random head.
     if not (progress.step or config.model.function or config.model.keep_head):
         assessment = dataclasses.replace(assessment, verdict=None, caveats=[Caveat(_UNTRAINED)])

@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from mitjax.calibration.policy import Policy
-from mitjax.calibration.predictions import ZERO_PROBABILITY, from_logits
+from mitjax.calibration.predictions import ZERO_PROBABILITY
 from mitjax.config import local_imports
 from mitjax.config.defaults import OWN_DATA
 from mitjax.config.user_code import Function, importable
@@ -218,8 +218,8 @@ def _has_other_rows(calibrator: FittedCalibrator, stored: StoredRun) -> bool:
     """Whether it is known to have been fitted on other rows than the run's validation rows."""
     if calibrator.origin.rows is None or not stored.folder.holds(LOGITS):
         return False
-    val = stored.splits["val"]
-    return not len(val.labels) or not calibrator.was_fitted_on(from_logits(*val[:2]))
+    val = stored.splits["val"].predictions_if_any()
+    return val is None or not calibrator.was_fitted_on(val)
 
 
 def _checked(picture: Any) -> np.ndarray | Image.Image:

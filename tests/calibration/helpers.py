@@ -31,9 +31,8 @@ def splits(rows=300, classes=4, *, seed=0, **recipe):
 
 
 def summarize(test_logits, test_labels, val_logits=(), val_labels=(), num_bins=15, class_names=None):
-    assessor = dataclasses.replace(
-        Assessor.from_logits(val_logits, val_labels, class_names), num_bins=num_bins
-    )
+    val = from_logits(val_logits, val_labels) if len(val_labels) else None
+    assessor = dataclasses.replace(Assessor.of(val, class_names), num_bins=num_bins)
     return assessor.assess(from_logits(test_logits, test_labels)).figures_json()
 
 

@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 
 import mitjax
+from mitjax.calibration import subgroups
+from mitjax.calibration.assessment import stages_of
+from mitjax.calibration.predictions import from_logits
 from mitjax.calibration.repeats import mostly_among
+from tests.calibration.helpers import simulate, splits
 
 
 def model(seed, labels, copies):
@@ -45,3 +49,47 @@ def test_rows_are_known_again_after_rounding_and_not_by_chance(num_classes):
     gaps = [each - each.max(axis=1, keepdims=True) for each in (many, fresh)]
     assert mostly_among(gaps[0][:500], gaps[0]) and not mostly_among(gaps[1], gaps[0])
     assert mostly_among(fresh[:100].astype(ml_dtypes.bfloat16).astype(float), fresh)
+
+
+def repeated(copies, seed=0, **recipe):
+    once = splits(400, seed=seed, **recipe)
+    once |= {f"{split}_relatives": np.arange(len(once[f"{split}_labels"])) for split in ("val", "test")}
+    return {name: values.repeat(copies, axis=0) for name, values in once.items()}
+
+
+@pytest.mark.parametrize("sharpness", [1.0, 3.0])
+def test_copies_of_every_row_leave_the_noise_floor_and_the_verdict_as_they_were(sharpness):
+    once, tenfold = (
+        mitjax.calibration_report(repeated(n, sharpness=sharpness), calibrator="temperature") for n in (1, 10)
+    )
+    assert (
+        tenfold["verdict"] == once["verdict"] == ("overconfident" if sharpness > 1 else "indistinguishable")
+    )
+    for key in ("noise_floor", "unscaled_noise_floor", "classwise_noise_floor"):
+        assert tenfold[key] == pytest.approx(once[key], rel=0.15)
+    assert len(tenfold["worst_gaps"]) == len(once["worst_gaps"])
+
+
+def test_groups_whose_rows_are_independent_keep_the_noise_floor():
+    rows = from_logits(*simulate(3000, sharpness=2.0))
+    grouped = rows.related_by(np.arange(3000) // 10).rows(15)
+    assert grouped.noise_floor().mean == pytest.approx(rows.rows(15).noise_floor().mean, rel=0.1)
+
+
+def test_a_few_groups_are_too_few_to_be_called_calibrated():
+    arrays = splits(5000) | {"test_relatives": np.arange(5000) % 4}
+    assert mitjax.calibration_report(arrays, calibrator="temperature")["too_few_rows"]
+
+
+def test_copies_make_no_subgroup_differ():
+    once = from_logits(*simulate(300, signal=1.0)).related_by(np.arange(300))
+    test = once.take(np.arange(300).repeat(30))
+    assert not any(subgroups.differences(test, stages_of(test, None, 15), None, test.relatives % 5))
+
+
+def test_copies_of_the_test_rows_break_no_promise():
+    for seed in range(4):
+        arrays = repeated(100, seed) | {k: v for k, v in splits(4000, seed=seed).items() if "val" in k}
+        del arrays["val_relatives"]
+        report = mitjax.calibration_report(arrays, calibrator="temperature", coverage=0.9, max_error=0.1)
+        assert report["sets"]["holds"] and report["abstention"]["holds"]

@@ -57,9 +57,8 @@ def differences(
     level = FALSE_ALARMS / (len(found) * len(outcomes))
     is_tested = np.isin(np.arange(len(test)), test.representatives())
     for name, outcome in outcomes.items():
-        for group, difference in _outliers(
-            outcome._replace(applies=outcome.applies & is_tested), members, level
-        ):
+        tested = outcome._replace(applies=outcome.applies & is_tested)
+        for group, difference in _outliers(tested, members, level):
             found[group][name] = difference
     return found
 

@@ -311,11 +311,8 @@ class _Facts(NamedTuple):
             is_floating = False
         else:
             with pictures.opened(image) as picture:
-                sides, level_range, is_floating = (
-                    picture.size,
-                    levels.level_range(picture),
-                    picture.mode == "F",
-                )
+                sides, level_range = picture.size, levels.level_range(picture)
+                is_floating = picture.mode == "F"
             content = image.read_bytes() if isinstance(image, Path) else image
         on_image()
         return cls(copies.digest(content, sides), sides, level_range, is_floating, len(content))

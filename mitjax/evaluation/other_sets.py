@@ -14,7 +14,6 @@ from mitjax import console
 from mitjax.calibration.assessment import Assessor
 from mitjax.calibration.metrics import AFTER, BEFORE, FLOORS, METRICS, separation
 from mitjax.calibration.policy import Policy
-from mitjax.calibration.predictions import from_logits
 from mitjax.data.evaluation_set import ImageSet, open_set
 from mitjax.evaluation.ensemble import Ensemble, check_members, origin_of
 from mitjax.evaluation.mistakes import Mistakes, Pictures, most_confident_mistakes
@@ -62,7 +61,8 @@ def evaluate(
             val = own["val"]._replace(logits=ensemble.validation_logits())
             assessor = Assessor.of(val.predictions_if_any(), names, given.policy if given else None)
             warnings = list(_calibrator_warnings(task, members, provenance, assessor.policy))
-            if fitted_rows and not fitted_on and fitted_rows != _fingerprint(val.logits, val.labels):
+            is_of_own_rows = given and assessor.val and given.was_fitted_on(assessor.val)
+            if fitted_rows and not fitted_on and not is_of_own_rows:
                 warnings.append(
                     "The calibrator was fitted on images of which the run's folder has no record. If a set "
                     "holds some of them, its calibrated figures look too good."
@@ -93,8 +93,8 @@ def evaluate(
                     )
                     with saved[name].open() as file:
                         write_logits(file, names, splits, provenance)
-                    if name in sets and labels is not None and (rows := _fingerprint(logits, labels)):
-                        first.stored.add_set(rows, unseen.records[name])
+                    if name in sets and labels is not None:
+                        first.stored.add_set(fingerprint_of_rows(predictions), unseen.records[name])
         fingerprints = {
             name: each.fingerprint(first.image_size, first.decoding) for name, each in sets.items()
         }
@@ -115,11 +115,6 @@ def evaluate(
     if len(members) == 1:
         first.stored.add_evaluation(result)
     return result, mistakes
-
-
-def _fingerprint(logits: np.ndarray, labels: np.ndarray) -> str | None:
-    """As a calibrator that is fitted on these rows has it."""
-    return fingerprint_of_rows(from_logits(logits, labels)) if len(labels) else None
 
 
 def _open_sets(task: EvaluationTask, run: Run, scratch: Path) -> dict[str, ImageSet]:

@@ -77,7 +77,8 @@ def _report(arguments: argparse.Namespace) -> None:
     if figure:
         from mitjax.reporting import sweep_figures
 
-        files[figure] = sweep_figures.draw(panels, searches, not select, figure.suffix[1:])
+        labels = variants.line_labels(sections, searches)
+        files[figure] = sweep_figures.draw(panels, searches, labels, not select, figure.suffix[1:])
     if not out:
         print(printable(text), end="")
     for file, content in files.items():

@@ -1,6 +1,5 @@
 """Six plots for each backbone of a section, and the metrics against each varied key. A line is a method."""
 
-import collections
 import contextlib
 import itertools
 import warnings
@@ -19,11 +18,13 @@ from mitjax.calibration.metrics import FLOORS, Unit, compared_metrics
 from mitjax.calibration.plots import PANEL_WIDTH, render
 from mitjax.reporting.digest import TEMPERATURES, VAL
 from mitjax.reporting.sections import PLOTS, Panel, Seeds, natural, show_setting
-from mitjax.reporting.variants import Search, Variant
+from mitjax.reporting.variants import Search
 from mitjax.text import one_line
 
 # The seeds of each method, with the style of its line.
 _Lines = list[tuple[Seeds, dict[str, Any]]]
+# The style of each label's line.
+_Legend = dict[str, dict[str, Any]]
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -40,8 +41,14 @@ _FACTS = (
 )
 
 
-def draw(panels: Sequence[Panel], searches: Sequence[Search], shows_test: bool, image_format: str) -> bytes:
-    """All plots in one figure."""
+def draw(
+    panels: Sequence[Panel],
+    searches: Sequence[Search],
+    labels: Sequence[str],
+    shows_test: bool,
+    image_format: str,
+) -> bytes:
+    """All plots in one figure. `labels` are the report's `line_labels`."""
     varied = [(search, key) for search in searches for key in search.varied_keys]
     heights = [4.4] * len(varied) + [7.8] * len(panels)
     with _plain_text():
@@ -51,26 +58,26 @@ def draw(panels: Sequence[Panel], searches: Sequence[Search], shows_test: bool, 
             for axis, metric in zip(
                 area.subplots(1, len(compared_metrics())), compared_metrics(), strict=True
             ):
-                legend = _against_key(axis, search, key, metric, shows_test)
+                legend = _against_key(axis, search, key, metric, labels, shows_test)
             area.suptitle(_label(search.title, _WIDE), fontweight="bold")
             _add_legend(area, legend, _WIDE)
         for panel, area in zip(panels, areas, strict=True):
             for axis, plot in zip(area.subplots(2, 3).flat, PLOTS, strict=True):
-                legend = _of_panel(axis, panel, plot)
+                legend = _of_panel(axis, panel, plot, labels)
             area.suptitle(_title(panel), fontweight="bold")
             _add_legend(area, legend, _WIDE)
         return render(figure, image_format)
 
 
-def draw_plot(panel: Panel, plot: str) -> bytes:
-    return _alone(lambda axis: _of_panel(axis, panel, plot))
+def draw_plot(panel: Panel, plot: str, labels: Sequence[str]) -> bytes:
+    return _alone(lambda axis: _of_panel(axis, panel, plot, labels))
 
 
-def draw_against_key(search: Search, key: str, metric: str, shows_test: bool) -> bytes:
-    return _alone(lambda axis: _against_key(axis, search, key, metric, shows_test))
+def draw_against_key(search: Search, key: str, metric: str, labels: Sequence[str], shows_test: bool) -> bytes:
+    return _alone(lambda axis: _against_key(axis, search, key, metric, labels, shows_test))
 
 
-def _alone(draw: Callable[[Axes], dict[str, dict[str, Any]]]) -> bytes:
+def _alone(draw: Callable[[Axes], _Legend]) -> bytes:
     with _plain_text():
         figure = Figure(layout="constrained")
         legend_rows = _add_legend(figure, draw(figure.subplots()), _NARROW)
@@ -90,19 +97,20 @@ def _plain_text() -> Iterator[None]:
         yield
 
 
-def _styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
+def _styles(shown: Iterable[str], labels: Sequence[str]) -> _Legend:
     choices = itertools.cycle(itertools.product(_PATTERNS, _COLOURS))
-    return {
+    styles = {
         label: {"color": colour, "linestyle": dashes, "linewidth": 1.3, "marker": marker, "markersize": 3.5}
         for label, ((dashes, marker), colour) in zip(labels, choices, strict=False)
     }
+    return {label: styles[label] for label in shown}
 
 
 def _restyled(style: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return style | changes
 
 
-def _add_legend(area: FigureBase, styles: dict[str, dict[str, Any]], width: int) -> int:
+def _add_legend(area: FigureBase, styles: _Legend, width: int) -> int:
     """Returns the number of its rows."""
     # A leading underscore would hide a label.
     labels = [f" {_label(label, width - 6)}" for label in styles]
@@ -112,10 +120,10 @@ def _add_legend(area: FigureBase, styles: dict[str, dict[str, Any]], width: int)
     return -(-len(labels) // columns)
 
 
-def _of_panel(axis: Axes, panel: Panel, plot: str) -> dict[str, dict[str, Any]]:
+def _of_panel(axis: Axes, panel: Panel, plot: str, labels: Sequence[str]) -> _Legend:
     """Draws one of the `PLOTS`, and returns its legend."""
     column = panel.section.column(panel.backbone)
-    styles = _styles(column)
+    styles = _styles(column, labels)
     lines = list(zip(column.values(), styles.values(), strict=True))
     axis.set_title(plot)
     axis.yaxis.set_major_formatter(PercentFormatter(1))
@@ -136,22 +144,21 @@ def _of_panel(axis: Axes, panel: Panel, plot: str) -> dict[str, dict[str, Any]]:
 
 
 def _against_key(
-    axis: Axes, search: Search, key: str, metric: str, shows_test: bool
-) -> dict[str, dict[str, Any]]:
-    """A method in which the key does not vary is a level line. Returns the legend."""
-    lines: dict[str, list[Variant]] = collections.defaultdict(list)
-    for variant in search.variants:
-        lines[variant.label(without=key)].append(variant)
-    places = _places(axis, key, {each.settings[key] for each in search.variants if key in each.settings})
-    styles = _styles(lines)
+    axis: Axes, search: Search, key: str, metric: str, labels: Sequence[str], shows_test: bool
+) -> _Legend:
+    """A method that has no such key, as ERM has no α, is a level line. Returns the legend."""
+    lines = search.lines(key)
+    with_key = [each for each in search.variants if key in each.settings or each.value(key) is not None]
+    places = _places(axis, key, {each.value(key) for each in with_key})
+    styles = _styles(lines, labels)
     for variants, style in zip(lines.values(), styles.values(), strict=True):
-        for prefix, line in ((VAL, style), ("", _restyled(style, alpha=0.3, marker="")))[: 1 + shows_test]:
+        for prefix, line in ((VAL, style), ("", _restyled(style, alpha=0.3)))[: 1 + shows_test]:
             found = [each for each in variants if each.seeds.values(prefix + metric)]
-            if found and key not in found[0].settings:
+            if found and found[0].value(key) not in places:
                 axis.axhline(found[0].seeds.mean(prefix + metric) or 0, **_restyled(line, marker=""))
             elif found:
                 points = sorted(
-                    (places[each.settings[key]], each.seeds.values(prefix + metric)) for each in found
+                    (places[each.value(key)], each.seeds.values(prefix + metric)) for each in found
                 )
                 x, values = zip(*points, strict=True)
                 axis.plot(x, list(map(np.mean, values)), **line)

@@ -40,9 +40,10 @@ def compose(
 ) -> Iterator[Block]:
     """With `select`, the sections hold only the chosen variants, and the searches all of them."""
     has_choice = any(search.varied_keys for search in searches)
+    labels = variants.line_labels(sections, searches)
     yield from _first_lines(sections, has_choice, select)
     if has_choice:
-        yield from _validation(searches, select)
+        yield from _validation(searches, labels, select)
     for section in sections:
         yield Heading(2, section.title)
         for backbone in section.backbones:
@@ -52,7 +53,7 @@ def compose(
             yield Heading(3, f"Verdicts against {baseline}, {backbone}")
             yield from _verdicts(section, backbone, baseline)
             yield from (
-                Illustration(plot, functools.partial(_draw_plot, Panel(section, backbone), plot))
+                Illustration(plot, functools.partial(_draw_plot, Panel(section, backbone), plot, labels))
                 for plot in PLOTS
             )
             yield from (Heading(3, f"Cost, {backbone}"), _cost_table(section, backbone, baseline))
@@ -68,23 +69,25 @@ def compose(
         for key, metric in tabulated_metrics().items():
             yield from (Heading(3, metric.title), _metric_table(section, key, metric, baseline))
     if not has_choice:
-        yield from _validation(searches, select)
+        yield from _validation(searches, labels, select)
     if notes:
         yield Heading(2, "Runs that are unfinished or not fully counted")
         yield Items([f"{note.run}: {note.status}. {note.text}" for note in notes])
     yield PlainRows(map(_rounded, _records(sections, notes, baseline)), _NAMES)
 
 
-def _draw_plot(panel: Panel, plot: str) -> bytes:
+def _draw_plot(panel: Panel, plot: str, labels: Sequence[str]) -> bytes:
     from mitjax.reporting import sweep_figures  # Matplotlib is slow to import.
 
-    return sweep_figures.draw_plot(panel, plot)
+    return sweep_figures.draw_plot(panel, plot, labels)
 
 
-def _draw_against_key(search: Search, key: str, metric: str, shows_test: bool) -> bytes:
+def _draw_against_key(
+    search: Search, key: str, metric: str, labels: Sequence[str], shows_test: bool
+) -> bytes:
     from mitjax.reporting import sweep_figures
 
-    return sweep_figures.draw_against_key(search, key, metric, shows_test)
+    return sweep_figures.draw_against_key(search, key, metric, labels, shows_test)
 
 
 def _first_lines(sections: Sequence[Section], has_choice: bool, select: str | None) -> Iterator[Block]:
@@ -123,7 +126,7 @@ def _first_lines(sections: Sequence[Section], has_choice: bool, select: str | No
     )
 
 
-def _validation(searches: Sequence[Search], select: str | None) -> Iterator[Block]:
+def _validation(searches: Sequence[Search], labels: Sequence[str], select: str | None) -> Iterator[Block]:
     metrics = {VAL + key: metric for key, metric in compared_metrics().items()}
     if select:
         key, metric = variants.criterion(select)
@@ -148,7 +151,7 @@ def _validation(searches: Sequence[Search], select: str | None) -> Iterator[Bloc
         yield _without_empty(columns) if has_figures else Paragraph("These runs have none.")
         for varied in search.varied_keys:
             for key, metric in compared_metrics().items():
-                draw = functools.partial(_draw_against_key, search, varied, key, not select)
+                draw = functools.partial(_draw_against_key, search, varied, key, labels, not select)
                 yield Illustration(f"{metric.title} against {varied}", draw)
 
 

@@ -13,6 +13,7 @@ from mitjax.reporting.sections import (
     CODE,
     ORIGIN,
     WEIGHTS,
+    Section,
     Seeds,
     as_key,
     code_marks,
@@ -37,6 +38,9 @@ class Variant(NamedTuple):
         marks = ", ".join(setting_mark(key, value) for key, value in self.settings.items() if key != without)
         return f"{self.method} ({marks})" if marks else self.method
 
+    def value(self, key: str) -> Any:
+        return self.seeds.runs[0].recipe.get(key)
+
 
 class Search(NamedTuple):
     """All runs of one network on one data set, with a list of variants for each method."""
@@ -51,6 +55,20 @@ class Search(NamedTuple):
     @property
     def varied_keys(self) -> list[str]:
         return list(dict.fromkeys(key for variant in self.variants for key in variant.settings))
+
+    def lines(self, key: str) -> dict[str, list[Variant]]:
+        """By label, the variants that differ in this key alone."""
+        lines = collections.defaultdict(list)
+        for variant in self.variants:
+            lines[variant.label(without=key)].append(variant)
+        return lines
+
+
+def line_labels(sections: Sequence[Section], searches: Sequence[Search]) -> list[str]:
+    """Of every line in a report's plots. A label's place gives it one style in all of them."""
+    labels = {method for section in sections for method in section.methods}
+    labels |= {label for search in searches for key in search.varied_keys for label in search.lines(key)}
+    return sorted(labels, key=lambda label: (method_order(label), label))
 
 
 def criterion(name: str) -> tuple[str, Metric]:

@@ -329,6 +329,29 @@ def test_a_figure_joins_the_validated_epochs_and_says_what_was_trained(tmp_path,
     assert "epochs: 4, training images: 500" in figure.subfigs[0].get_suptitle()
 
 
+def test_a_method_is_drawn_only_at_the_values_that_it_was_trained_with(tmp_path, figure_of):
+    for method, alpha in [("mit_a", 1), ("mit_a", 2), ("mixup_0.5", 0.5), ("erm", None)]:
+        changes = {"method.alpha": str(alpha)} if alpha else {}
+        save_run(tmp_path / "runs" / f"{method}-{alpha}", method, skill=1, changes=changes)
+    axis = figure_of(tmp_path / "runs").axes[0]
+    erm, mixup, mit = (list(line.get_xdata()) for line in axis.lines[::2])
+    assert (mixup, mit) == ([0.5], [1, 2])
+    assert erm == [0, 1]  # A level line, from one edge to the other.
+    assert [label.get_text() for label in axis.get_xticklabels()] == ["0.5", "1", "2"]
+
+
+def test_a_method_has_one_colour_in_all_plots(tmp_path, figure_of):
+    for method, epochs in [("erm", 9), ("mit_a", 9), ("erm", 36), ("mixup_1.0", 36), ("mit_a", 36)]:
+        save_run(tmp_path / "runs" / f"{method}-{epochs}", method, changes={"num_epochs": str(epochs)})
+    legends = [area.legends[0] for area in figure_of(tmp_path / "runs").subfigs]
+    pairs = {
+        (text.get_text(), line.get_color())
+        for legend in legends
+        for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)
+    }
+    assert len(legends) == len(pairs) == len({colour for _, colour in pairs}) == 3
+
+
 @pytest.mark.parametrize("error", [0.0007, 0.0035, 0.0075, 0.0129, 0.04, 0.3])
 def test_a_figures_tick_labels_stand_apart(error, tmp_path, figure_of):
     save_run(tmp_path / "run", calibrated_ece=error, noise_floor=error / 2)

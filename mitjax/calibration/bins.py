@@ -10,6 +10,7 @@ NUM_BINS = 15
 EDGE_TOLERANCE = 2e-7
 
 _CHANCE_DRAWS, _FEW_ROWS = 1000, 1000
+_RANGE = 0.025, 0.975
 _ROWS_PER_POINT = 30
 
 
@@ -89,13 +90,34 @@ def design_effect(confidence: np.ndarray, correct: np.ndarray, num_bins: int, ki
     # What all rows of a bin share is miscalibration, and must not pass for chance.
     surprises = correct - confidence
     surprises -= (np.bincount(bins, surprises) / np.bincount(bins).clip(1))[bins]
-    together = np.bincount(np.unique(kin * num_bins + bins, return_inverse=True)[1], surprises)
-    return max(math.fsum(together**2) / (math.fsum(surprises**2) or math.inf), 1.0)
+    together = squares_by_kin(bins, surprises, kin)
+    return max(math.fsum(together) / (math.fsum(surprises**2) or math.inf), 1.0)
+
+
+def squares_by_kin(cells: np.ndarray, values: np.ndarray, kin: np.ndarray) -> np.ndarray:
+    """For each cell, the sum of squares of its values, once those of one `kin` are added up."""
+    width = cells.max() + 1
+    pairs, members = np.unique(kin * width + cells, return_inverse=True)
+    return np.bincount(pairs % width, np.bincount(members, values) ** 2)
+
+
+def ece_by_luck_of_kin(confidence: np.ndarray, correct: np.ndarray, num_bins: int, kin: np.ndarray) -> float:
+    """The top of the ECE's 95% range, if the gaps of each `kin` are normal noise of the size that they have.
+
+    A few large groups tell too little of their design effect, and this does without it.
+    """
+    from scipy import sparse  # Slow to import.
+
+    _, bins = np.unique(equal_width_bins(confidence, num_bins), return_inverse=True)
+    gaps = sparse.csr_array(((correct - confidence) / len(kin), (kin, bins)))
+    covariance = (gaps.T @ gaps).toarray()
+    draws = np.random.default_rng(0).multivariate_normal(np.zeros(len(covariance)), covariance, _CHANCE_DRAWS)
+    return float(np.quantile(np.abs(draws).sum(axis=1), _RANGE[1]))
 
 
 def noise_floor(confidence: np.ndarray, num_bins: int, design_effect: float = 1.0) -> NoiseFloor:
     errors = np.abs(chance_gaps(confidence, num_bins, design_effect)).sum(axis=1) / len(confidence)
-    low, high = np.quantile(errors, [0.025, 0.975])
+    low, high = np.quantile(errors, _RANGE)
     return NoiseFloor(float(errors.mean()), float(low), float(high))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mitjax.calibration.bins import equal_width_bins
+from mitjax.calibration.bins import equal_width_bins, squares_by_kin
 from mitjax.calibration.predictions import Predictions, Rows
 from mitjax.text import shortlist
 
@@ -87,8 +87,7 @@ def worst_gaps(rows: Rows, class_names: Sequence[str] | None) -> list[dict[str, 
         for values in (rows.confidence, rows.correct)
     )
     confidence, accuracy, found = np.minimum(claimed / n, 1), right / n, []
-    # Related rows tell as much as this many independent ones.
-    worth = np.ceil(n / rows._replace(num_bins=_WIDE_BINS).design_effect()).astype(int)
+    worth = _independent_rows(rows, members.reshape(len(sortings), -1), n)
     for gaps, chances in (
         (confidence - accuracy, bdtr(np.ceil(right * worth / n), worth, confidence)),
         (accuracy - confidence, bdtr(np.ceil((n - right) * worth / n), worth, 1 - confidence)),
@@ -149,3 +148,15 @@ def with_fewer_rows(least: int, rows: Predictions, names: Sequence[str]) -> list
 
 def _some(names: Sequence[str]) -> str:
     return "one class is" if len(names) == 1 else f"{len(names):,} classes are"
+
+
+def _independent_rows(rows: Rows, cells: np.ndarray, n: np.ndarray) -> np.ndarray:
+    """How many tell as much as each cell's `n` rows. `cells` is [sortings, rows].
+
+    A gap counts as shared by relatives here, so that one of a few groups alone is never clear.
+    """
+    if rows.kin is None:
+        return n
+    surprises, kin = (np.tile(each, len(cells)) for each in (rows.correct - rows.confidence, rows.kin))
+    apart, together = np.bincount(cells.ravel(), surprises**2), squares_by_kin(cells.ravel(), surprises, kin)
+    return np.ceil(n * np.divide(apart, together, out=np.ones(len(n)), where=together > apart)).astype(int)

@@ -50,7 +50,11 @@ class Rows(NamedTuple):
         return bins.design_effect(self.confidence, self.correct, self.num_bins, self.kin)
 
     def noise_floor(self) -> bins.NoiseFloor:
-        return bins.noise_floor(self.confidence, self.num_bins, self.design_effect())
+        floor = bins.noise_floor(self.confidence, self.num_bins, self.design_effect())
+        if self.kin is None:
+            return floor
+        by_luck = bins.ece_by_luck_of_kin(self.confidence, self.correct, self.num_bins, self.kin)
+        return floor._replace(high=max(floor.high, by_luck))
 
     def mean(self, values: np.ndarray) -> float:
         if self.shares is None:

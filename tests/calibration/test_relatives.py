@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import mitjax
-from mitjax.calibration import subgroups
+from mitjax.calibration import classes, metrics, subgroups
 from mitjax.calibration.assessment import stages_of
-from mitjax.calibration.predictions import from_logits
+from mitjax.calibration.predictions import TopLabel, from_logits
 from mitjax.calibration.repeats import mostly_among
 from tests.calibration.helpers import simulate, splits
 
@@ -74,6 +74,28 @@ def test_groups_whose_rows_are_independent_keep_the_noise_floor():
     rows = from_logits(*simulate(3000, sharpness=2.0))
     grouped = rows.related_by(np.arange(3000) // 10).rows(15)
     assert grouped.noise_floor().mean == pytest.approx(rows.rows(15).noise_floor().mean, rel=0.1)
+
+
+def in_large_groups(rng, num_groups, gap=0.0):
+    """Half of a group's rows share one throw of the dice. Each row alone is calibrated, but for `gap`."""
+    kin = np.arange(num_groups).repeat(50)
+    confidence = np.clip(rng.uniform(0.5, 1, num_groups)[kin] + rng.normal(0, 0.05, len(kin)), 0.35, 0.99)
+    throws = np.where(rng.random(len(kin)) < 0.5, rng.random(num_groups)[kin], rng.random(len(kin)))
+    return TopLabel(np.zeros(len(kin), int), throws < confidence - gap, confidence).related_by(kin).rows(15)
+
+
+@pytest.mark.parametrize("num_groups", [5, 10, 20])
+def test_a_few_large_groups_seldom_make_a_calibrated_model_look_miscalibrated(num_groups):
+    rng = np.random.default_rng(num_groups)
+    trials = [in_large_groups(rng, num_groups) for _ in range(60)]
+    assert sum(metrics.ece(rows) > rows.noise_floor().high for rows in trials) <= 3
+    assert not any(classes.worst_gaps(rows, None) for rows in trials)
+
+
+def test_a_real_gap_still_shows_through_large_groups():
+    rows = in_large_groups(np.random.default_rng(0), 100, gap=0.25)
+    assert metrics.ece(rows) > rows.noise_floor().high
+    assert classes.worst_gaps(rows, None)
 
 
 def test_a_few_groups_are_too_few_to_be_called_calibrated():

@@ -1,7 +1,10 @@
 """Your own images: class folders, an archive of them, an .npz, or a TFDS data set. See docs/data.md.
 
-python -m mitjax.main --config=configs/custom.py:mit_l --config.data.path=photos \
+python -m mitjax.main --config=configs/custom.py --config.data.path=photos \
     --config.model.pretrained=timm/resnet18.a1_in1k
+
+The recipes that it chooses are short, and MIT-A gained no accuracy in short runs. So its preset is `erm`.
+With enough epochs to fit the training set, use `custom.py:mit_a`. See docs/study.md.
 """
 
 from ml_collections import ConfigDict
@@ -9,7 +12,7 @@ from ml_collections import ConfigDict
 import mitjax
 
 
-def get_config(preset: str = "mit_a") -> ConfigDict:
+def get_config(preset: str = "erm") -> ConfigDict:
     config = mitjax.default_config(preset)
     config.data.name = "custom"
     # Chosen from the data and the network, as are the image size and the normalisation.

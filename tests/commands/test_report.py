@@ -115,7 +115,7 @@ def test_select_chooses_on_validation_rows_and_shows_only_that_variants_test_fig
 def test_the_metrics_are_plotted_against_each_varied_key(tuned, capsys, figure_of):
     shares = {row["method"]: float(row["val_accuracy"]) / 100 for row in rows(capsys, tuned)}
     axis = next(each for each in figure_of(tuned).axes if each.get_xlabel() == "method.alpha")
-    (line,) = (line for line in axis.lines if line.get_marker())
+    (line,) = (line for line in axis.lines if line.get_marker() and not line.get_alpha())  # Not the pale one.
     assert line.get_xydata() == pytest.approx(
         np.array([[0.5, shares["mit_a (alpha=0.5)"]], [1, shares["mit_a"]]])
     )

@@ -1,7 +1,8 @@
 """Bins of confidence and of each class's probability, the ECE over them, and what chance alone puts there."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,29 +97,20 @@ def design_effect(confidence: np.ndarray, correct: np.ndarray, num_bins: int, ki
 
 def squares_by_kin(cells: np.ndarray, values: np.ndarray, kin: np.ndarray) -> np.ndarray:
     """For each cell, the sum of squares of its values, once those of one `kin` are added up."""
-    width = cells.max() + 1
-    pairs, members = np.unique(kin * width + cells, return_inverse=True)
-    return np.bincount(pairs % width, np.bincount(members, values) ** 2)
+    return _sums_by_kin(cells, values, kin).power(2).sum(axis=0)
 
 
-def ece_by_luck_of_kin(confidence: np.ndarray, correct: np.ndarray, num_bins: int, kin: np.ndarray) -> float:
-    """The top of the ECE's 95% range, if the gaps of each `kin` are normal noise of the size that they have.
-
-    A few large groups tell too little of their design effect, and this does without it.
-    """
-    from scipy import sparse  # Slow to import.
-
-    _, bins = np.unique(equal_width_bins(confidence, num_bins), return_inverse=True)
-    gaps = sparse.csr_array(((correct - confidence) / len(kin), (kin, bins)))
-    covariance = (gaps.T @ gaps).toarray()
-    draws = np.random.default_rng(0).multivariate_normal(np.zeros(len(covariance)), covariance, _CHANCE_DRAWS)
-    return float(np.quantile(np.abs(draws).sum(axis=1), _RANGE[1]))
+def noise_floor(accounts: Sequence[np.ndarray], num_rows: int) -> NoiseFloor:
+    """Of the first account of the gaps that chance gives. The range reaches as high as any account's."""
+    errors = np.abs(accounts).sum(axis=2) / num_rows
+    lows, highs = np.quantile(errors, _RANGE, axis=1)
+    return NoiseFloor(float(errors[0].mean()), float(lows[0]), float(highs.max()))
 
 
-def noise_floor(confidence: np.ndarray, num_bins: int, design_effect: float = 1.0) -> NoiseFloor:
-    errors = np.abs(chance_gaps(confidence, num_bins, design_effect)).sum(axis=1) / len(confidence)
-    low, high = np.quantile(errors, _RANGE)
-    return NoiseFloor(float(errors.mean()), float(low), float(high))
+def chance_band(accounts: Sequence[np.ndarray], starts: np.ndarray) -> np.ndarray:
+    """[2, runs of bins]: the lowest and the highest gap in the central 95% of any account."""
+    lows, highs = np.quantile(np.add.reduceat(accounts, starts, axis=2), _RANGE, axis=1)
+    return np.array([lows.min(axis=0), highs.max(axis=0)])
 
 
 def chance_gaps(confidence: np.ndarray, num_bins: int, design_effect: float) -> np.ndarray:
@@ -134,6 +126,17 @@ def chance_gaps(confidence: np.ndarray, num_bins: int, design_effect: float) -> 
     return math.sqrt(design_effect) * (np.concatenate(hits) - np.add.reduceat(ordered, starts))
 
 
+def luck_of_kin(confidence: np.ndarray, correct: np.ndarray, num_bins: int, kin: np.ndarray) -> np.ndarray:
+    """As `chance_gaps`, if the gaps of each `kin` are normal noise of the size that they have."""
+    _, bins = np.unique(equal_width_bins(confidence, num_bins), return_inverse=True)
+    gaps = _sums_by_kin(bins, correct - confidence, kin)
+    covariance = (gaps.T @ gaps).toarray()
+    # Rounding can leave an eigenvalue just below 0, as there may be fewer groups than bins.
+    return np.random.default_rng(0).multivariate_normal(
+        np.zeros(len(covariance)), covariance, _CHANCE_DRAWS, check_valid="ignore"
+    )
+
+
 def joined_for_drawing(counts: np.ndarray) -> np.ndarray:
     """Where each run of neighbouring bins starts that has enough rows for a point, for `np.add.reduceat`."""
     least, starts, held = np.clip(counts.sum() / 3, 1, _ROWS_PER_POINT), [], 0
@@ -143,6 +146,12 @@ def joined_for_drawing(counts: np.ndarray) -> np.ndarray:
             starts.append(index)
             held = 0
     return np.array([0, *reversed(starts[:-1])])
+
+
+def _sums_by_kin(cells: np.ndarray, values: np.ndarray, kin: np.ndarray) -> Any:
+    from scipy import sparse  # Slow to import.
+
+    return sparse.csr_array((values, (kin, cells)))
 
 
 def _binned_error(bins: np.ndarray, residuals: np.ndarray, shares: np.ndarray | None) -> float:

@@ -1,7 +1,7 @@
 """Reliability diagrams before and after scaling."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -29,8 +29,8 @@ def reliability_figure(stages: Mapping[str, Rows], policy: Policy | None) -> Fig
         if policy and stage == metrics.AFTER:
             how = f"T = {policy.parameters:.3g}" if policy.method == "temperature" else policy.method
             title = f"After scaling, {how}"
-        gaps = bins.chance_gaps(rows.confidence, rows.num_bins, rows.design_effect())
-        floor = np.abs(gaps).sum(axis=1).mean() / len(rows.correct)
+        gaps = rows.chance_gaps()
+        floor = bins.noise_floor(gaps, len(rows.correct)).mean
         upper.set_title(f"{title}\nECE {metrics.ece(rows):.2%}, noise floor {floor:.2%}", fontsize=11)
         _draw_bins(upper, lower, rows, gaps)
     axes[0, 0].set_ylabel("Accuracy")
@@ -55,7 +55,7 @@ def render(figure: Figure, image_format: str) -> bytes:
     return image.getvalue()
 
 
-def _draw_bins(upper: Axes, lower: Axes, rows: Rows, chance_gaps: np.ndarray) -> None:
+def _draw_bins(upper: Axes, lower: Axes, rows: Rows, chance_gaps: Sequence[np.ndarray]) -> None:
     """Bins with few rows are joined, since their accuracy would be mostly noise."""
     occupied, members = np.unique(bins.equal_width_bins(rows.confidence, rows.num_bins), return_inverse=True)
     starts = bins.joined_for_drawing(np.bincount(members))
@@ -65,8 +65,7 @@ def _draw_bins(upper: Axes, lower: Axes, rows: Rows, chance_gaps: np.ndarray) ->
     )
     left = occupied[starts] / rows.num_bins
     width = (np.maximum.reduceat(occupied, starts) + 1) / rows.num_bins - left
-    chance = np.quantile(np.add.reduceat(chance_gaps, starts, axis=1), [0.025, 0.975], axis=0)
-    low, high = (claimed + chance) / counts
+    low, high = (claimed + bins.chance_band(chance_gaps, starts)) / counts
     upper.bar(left, high - low, width, low, align="edge", color=_BAND).set_label("Chance (95%)")
     upper.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
     points = claimed / counts, right / counts

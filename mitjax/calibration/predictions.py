@@ -49,12 +49,15 @@ class Rows(NamedTuple):
             return 1.0
         return bins.design_effect(self.confidence, self.correct, self.num_bins, self.kin)
 
+    def chance_gaps(self) -> list[np.ndarray]:
+        """Each account of chance. A few large groups tell too little of their design effect, and need two."""
+        accounts = [bins.chance_gaps(self.confidence, self.num_bins, self.design_effect())]
+        if self.kin is not None:
+            accounts.append(bins.luck_of_kin(self.confidence, self.correct, self.num_bins, self.kin))
+        return accounts
+
     def noise_floor(self) -> bins.NoiseFloor:
-        floor = bins.noise_floor(self.confidence, self.num_bins, self.design_effect())
-        if self.kin is None:
-            return floor
-        by_luck = bins.ece_by_luck_of_kin(self.confidence, self.correct, self.num_bins, self.kin)
-        return floor._replace(high=max(floor.high, by_luck))
+        return bins.noise_floor(self.chance_gaps(), len(self.correct))
 
     def mean(self, values: np.ndarray) -> float:
         if self.shares is None:

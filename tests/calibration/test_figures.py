@@ -153,7 +153,7 @@ def test_equal_mass_bins_hold_equal_numbers_and_keep_ties_together():
 
 def test_the_noise_floor_is_the_binomials():
     hits = np.arange(401)
-    floor = bins.noise_floor(np.full(400, 0.7), 15)
+    floor = bins.noise_floor([bins.chance_gaps(np.full(400, 0.7), 15, 1.0)], 400)
     assert floor.mean == approx(binom.pmf(hits, 400, 0.7) @ abs(hits / 400 - 0.7), rel=0.06)
     assert floor.high == approx(2.24 * np.sqrt(0.21 / 400), rel=0.1)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mitjax
-from mitjax.calibration import classes, metrics, subgroups
+from mitjax.calibration import classes, metrics, plots, subgroups
 from mitjax.calibration.assessment import stages_of
 from mitjax.calibration.predictions import TopLabel, from_logits
 from mitjax.calibration.repeats import mostly_among
@@ -92,10 +92,25 @@ def test_a_few_large_groups_seldom_make_a_calibrated_model_look_miscalibrated(nu
     assert not any(classes.worst_gaps(rows, None) for rows in trials)
 
 
+def points_outside_the_band(rows):
+    diagram = plots.reliability_figure({"": rows}, None).axes[0]
+    return [
+        not bar.get_y() <= accuracy <= bar.get_y() + bar.get_height()
+        for bar, accuracy in zip(diagram.patches, diagram.lines[-1].get_ydata(), strict=True)
+    ]
+
+
+def test_a_calibrated_model_with_a_few_large_groups_stays_in_the_plots_band():
+    rng = np.random.default_rng(0)
+    outside = [point for _ in range(30) for point in points_outside_the_band(in_large_groups(rng, 5))]
+    assert np.mean(outside) <= 0.05
+
+
 def test_a_real_gap_still_shows_through_large_groups():
     rows = in_large_groups(np.random.default_rng(0), 100, gap=0.25)
     assert metrics.ece(rows) > rows.noise_floor().high
     assert classes.worst_gaps(rows, None)
+    assert np.mean(points_outside_the_band(rows)) >= 0.5
 
 
 def test_a_few_groups_are_too_few_to_be_called_calibrated():

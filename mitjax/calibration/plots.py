@@ -65,7 +65,7 @@ def _draw_bins(upper: Axes, lower: Axes, rows: Rows, chance_gaps: Sequence[np.nd
     )
     left = occupied[starts] / rows.num_bins
     width = (np.maximum.reduceat(occupied, starts) + 1) / rows.num_bins - left
-    low, high = (claimed + bins.chance_band(chance_gaps, starts)) / counts
+    low, high = np.clip((claimed + bins.chance_band(chance_gaps, starts)) / counts, 0, 1)
     upper.bar(left, high - low, width, low, align="edge", color=_BAND).set_label("Chance (95%)")
     upper.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
     points = claimed / counts, right / counts

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from scipy.special import expit
 
-from mitjax.calibration.bins import joined_for_drawing
+from mitjax.calibration.bins import equal_width_bins, joined_for_drawing
 from mitjax.calibration.metrics import AFTER, BEFORE, mistakes_by_rank
 from mitjax.calibration.plots import PANEL_WIDTH, add_legend
 from mitjax.calibration.predictions import Rows
@@ -24,18 +25,19 @@ _STYLES: dict[str, dict[str, Any]] = {
 _MOST_BARS = 100
 
 
-def positive_reliability(positive: Mapping[str, Any]) -> Figure:
+def positive_reliability(stages: Mapping[str, Rows]) -> Figure:
     figure, axis = _figure("Probability of the positive class", "Share of rows that are positive", height=4.4)
     axis.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
-    for prefix, style in _STYLES.items():
-        if curve := positive.get(f"{prefix}reliability"):
-            n, *means = np.array(
-                [[each[key] for key in ("n", "mean_probability", "true_rate")] for each in curve]
-            ).T
-            n, *sums = np.add.reduceat([n, *(n * means)], joined_for_drawing(n), axis=1)
-            claimed, true = sums / n
-            axis.vlines(claimed, *wilson_interval(true, n), color=style["color"], alpha=0.35)
-            axis.plot(claimed, true, "o-", markersize=4, linewidth=1, clip_on=False, **style)
+    for prefix, rows in stages.items():
+        probability, style = expit(rows.log_odds), _STYLES[prefix]
+        bins = np.unique(equal_width_bins(probability, rows.num_bins), return_inverse=True)[1]
+        points = np.digitize(bins, joined_for_drawing(np.bincount(bins))) - 1
+        n = np.bincount(points)
+        claimed, true = (np.bincount(points, values) / n for values in (probability, rows.labels))
+        # As for the accuracy's interval, related rows count once.
+        independent = n if rows.kin is None else np.bincount(np.unique([points, rows.kin], axis=1)[0])
+        axis.vlines(claimed, *wilson_interval(true, independent), color=style["color"], alpha=0.35)
+        axis.plot(claimed, true, "o-", markersize=4, linewidth=1, clip_on=False, **style)
     axis.set(xlim=(0, 1), ylim=(0, 1))
     add_legend(figure, axis)
     return figure

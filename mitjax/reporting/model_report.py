@@ -95,7 +95,7 @@ def _reliability(result: CalibratedModel) -> Iterator[Block]:
         yield Paragraph(
             f"The same for the probability of the positive class, {positive['name']!r}, with 95% intervals:"
         )
-        yield _picture("The positive class's reliability", figures.positive_reliability(positive))
+        yield _picture("The positive class's reliability", figures.positive_reliability(result.stages))
 
 
 def _ranking(summary: lead.Summary) -> Iterator[Block]:

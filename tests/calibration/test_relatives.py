@@ -3,12 +3,14 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 import mitjax
 from mitjax.calibration import classes, metrics, plots, subgroups
 from mitjax.calibration.assessment import stages_of
 from mitjax.calibration.predictions import TopLabel, from_logits
 from mitjax.calibration.repeats import mostly_among
+from mitjax.reporting import figures
 from tests.calibration.helpers import simulate, splits
 
 
@@ -111,6 +113,19 @@ def test_a_real_gap_still_shows_through_large_groups():
     assert metrics.ece(rows) > rows.noise_floor().high
     assert classes.worst_gaps(rows, None)
     assert np.mean(points_outside_the_band(rows)) >= 0.5
+
+
+@pytest.mark.parametrize("copies", [1, 20])
+def test_the_positive_classs_intervals_count_copies_once(copies):
+    logits = np.log([[0.75, 0.25]] * 40 + [[0.1, 0.9]] * 50)
+    labels = np.repeat([1, 0, 1, 0], [12, 28, 40, 10])
+    test = from_logits(logits, labels).related_by(np.arange(90)).take(np.arange(90).repeat(copies))
+    lines = figures.positive_reliability(stages_of(test, None, 15)).axes[0].collections[0].get_segments()
+    expected = [
+        [[claimed, end] for end in binomtest(hits, n).proportion_ci(method="wilson")]
+        for claimed, hits, n in ((0.25, 12, 40), (0.9, 40, 50))
+    ]
+    assert np.array(lines) == pytest.approx(np.array(expected), abs=1e-3)
 
 
 def test_a_few_groups_are_too_few_to_be_called_calibrated():

@@ -16,7 +16,12 @@ from mitjax.reporting import paper
 from mitjax.reporting.blocks import Table
 
 _NUM_ROWS = 50_000
-_ORDERED = {"paper_calibrated_ece": "Calibrated ECE", "accuracy": "Accuracy"}
+# Our key, its title, and the paper's figure that it is set against.
+_ORDERED = (
+    ("accuracy", "Accuracy", "accuracy"),
+    ("paper_calibrated_ece", "Calibrated ECE, by the paper's rule", "calibrated_ece"),
+    ("calibrated_ece", "Calibrated ECE, with our temperature", "calibrated_ece"),
+)
 
 
 def _complete(kept: Path, file: str, methods: Iterable[str]) -> Seeds:
@@ -32,6 +37,9 @@ def summaries(kept: Path) -> dict[str, Table]:
         "long": beside_the_paper(_complete(kept, "results.json", LONG_METHODS), "cifar10"),
         "headline": beside_the_paper(_complete(kept, "results.json", MAIN_METHODS), "cifar10"),
         "against erm": compared(scaled, CLEAN, _NUM_ROWS, [("erm", method) for method in LONG_METHODS[1:]]),
+        "forms of mit": compared(
+            scaled, CLEAN, _NUM_ROWS, [("mit_a", "mit_a_no_margin"), ("mit_a", "mit_l")]
+        ),
         "order": _order(_complete(kept, "results.json", PAPER_PRESETS), scaled),
         "length": _length(scaled, after_auto),
         "inference": _inference(kept, scaled),
@@ -76,28 +84,25 @@ def _inference(kept: Path, scaled: Estimates) -> Table:
 
 
 def _reported(key: str) -> list[float]:
-    return [
-        float(paper.result("cifar10", "resnet18", False, method)[paper.NAMES[key]])
-        for method in PAPER_PRESETS
-    ]
+    return [float(paper.result("cifar10", "resnet18", False, method)[key]) for method in PAPER_PRESETS]
 
 
 def _order(results: Seeds, scaled: Estimates) -> Table:
     """Spearman's correlation. Its interval resamples our test images and seeds, and not the paper's."""
     rng, rows = np.random.default_rng(0), []
-    for key, title in _ORDERED.items() if len(results) == len(PAPER_PRESETS) else ():
+    for key, title, name in _ORDERED if len(results) == len(PAPER_PRESETS) else ():
         seeds = np.array([[run[key] for run in runs] for runs in results.values()])
         values = seeds.mean(1)
         # Only our temperature is resampled, so its ECE lends its spread to that of the paper's rule.
-        measured = [[seed[paper.NAMES[key]] for seed in scaled[method]] for method in results]
+        measured = [[seed[name] for seed in scaled[method]] for method in results]
         by_rows = np.array([[each.resampled - each.value for each in runs] for runs in measured]).mean(1)
         # Resampling so few seeds would understate their variance.
         offsets = (seeds - values[:, None]) * np.sqrt(NUM_SEEDS / (NUM_SEEDS - 1))
         by_seeds = np.array([rng.choice(each, (NUM_RESAMPLES, NUM_SEEDS)).mean(1) for each in offsets])
         again = values[:, None] + by_rows + by_seeds
-        correlations = [stats.spearmanr(again[:, n], _reported(key))[0] for n in range(NUM_RESAMPLES)]
+        correlations = [stats.spearmanr(again[:, n], _reported(name))[0] for n in range(NUM_RESAMPLES)]
         low, high = np.quantile(correlations, [0.025, 0.975])
-        rows.append([title, f"{stats.spearmanr(values, _reported(key))[0]:.2f} ({low:.2f} to {high:.2f})"])
+        rows.append([title, f"{stats.spearmanr(values, _reported(name))[0]:.2f} ({low:.2f} to {high:.2f})"])
     return Table([["Order of the eleven", "Correlation with the paper's"], *rows])
 
 
@@ -106,16 +111,17 @@ def ours_against_theirs(kept: Path) -> Figure | None:
     results = _complete(kept, "results.json", PAPER_PRESETS)
     if len(results) < len(PAPER_PRESETS):
         return None
-    figure = Figure(figsize=(2 * PANEL_WIDTH + 2, PANEL_WIDTH), layout="constrained")
-    for axis, (key, title) in zip(figure.subplots(1, 2), _ORDERED.items(), strict=True):
+    figure = Figure(figsize=(len(_ORDERED) * PANEL_WIDTH + 2, PANEL_WIDTH), layout="constrained")
+    for axis, (key, title, name) in zip(figure.subplots(1, len(_ORDERED)), _ORDERED, strict=True):
         for (method, runs), theirs, marker in zip(
-            results.items(), _reported(key), "*ooossssDDD", strict=True
+            results.items(), _reported(name), "*ooossssDDD", strict=True
         ):
             ours = 100 * np.array([run[key] for run in runs])
             reach = stats.t.ppf(0.975, NUM_SEEDS - 1) * stats.sem(ours)
             color = "black" if method == "erm" else None
             axis.errorbar(theirs, ours.mean(), reach, fmt=marker, color=color, label=method)
-        axis.set(title=f"{title}, %", xlabel="The paper's", ylabel="Ours, with 95% over seeds")
+        axis.set(title=title, xlabel="The paper's, %", ylabel="Ours, %, with the 95% interval over seeds")
+        axis.set_ylim(bottom=max(0, axis.get_ylim()[0]))
         axis.spines[["top", "right"]].set_visible(False)
     figure.legend(*axis.get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure

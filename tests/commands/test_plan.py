@@ -202,14 +202,18 @@ def cpu_for_slice(monkeypatch):
 
 @pytest.mark.slow
 def test_a_frozen_transformer_is_planned_without_a_backward_pass(cpu_for_slice, tmp_path):
-    def flops(freeze):
+    def planned(preset, freeze):
         changes = {"model.pretrained": str(seeded_folder(tmp_path, "dinov2")), "model.freeze": freeze}
         changes |= {"data.path": "unread", "data.image_size": 32, "batch_size": 8}
-        config = load_config("configs/custom.py", changes)
-        return plans.plan(config, "v5e:1x1", classes=3)["flops_per_device"]
+        return plans.plan(load_config(f"configs/custom.py:{preset}", changes), "v5e:1x1", classes=3)
 
+    tuned, frozen, unmixed = planned("mit_a", False), planned("mit_a", True), planned("erm", True)
     # A backward pass costs about two forward ones.
-    assert 2 < flops(False) / flops(True) < 4
+    assert 2 < tuned["flops_per_device"] / frozen["flops_per_device"] < 4
+    # Unmixed images give the same features at every step, so a step needs no forward pass either.
+    assert unmixed["flops_per_device"] < frozen["flops_per_device"] / 100
+    assert "head's steps alone" in " ".join(unmixed["warnings"])
+    assert "head's steps alone" not in " ".join(frozen["warnings"])
 
 
 def test_the_hours_of_a_run(cpu_for_slice, monkeypatch, capsys):

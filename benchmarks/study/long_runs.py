@@ -92,7 +92,7 @@ def _order(results: Seeds, scaled: Estimates) -> Table:
     rng, rows = np.random.default_rng(0), []
     for key, title, name in _ORDERED if len(results) == len(PAPER_PRESETS) else ():
         seeds = np.array([[run[key] for run in runs] for runs in results.values()])
-        values = seeds.mean(1)
+        values, theirs = seeds.mean(1), _reported(name)
         # Only our temperature is resampled, so its ECE lends its spread to that of the paper's rule.
         measured = [[seed[name] for seed in scaled[method]] for method in results]
         by_rows = np.array([[each.resampled - each.value for each in runs] for runs in measured]).mean(1)
@@ -100,9 +100,9 @@ def _order(results: Seeds, scaled: Estimates) -> Table:
         offsets = (seeds - values[:, None]) * np.sqrt(NUM_SEEDS / (NUM_SEEDS - 1))
         by_seeds = np.array([rng.choice(each, (NUM_RESAMPLES, NUM_SEEDS)).mean(1) for each in offsets])
         again = values[:, None] + by_rows + by_seeds
-        correlations = [stats.spearmanr(again[:, n], _reported(name))[0] for n in range(NUM_RESAMPLES)]
+        correlations = [stats.spearmanr(again[:, n], theirs)[0] for n in range(NUM_RESAMPLES)]
         low, high = np.quantile(correlations, [0.025, 0.975])
-        rows.append([title, f"{stats.spearmanr(values, _reported(name))[0]:.2f} ({low:.2f} to {high:.2f})"])
+        rows.append([title, f"{stats.spearmanr(values, theirs)[0]:.2f} ({low:.2f} to {high:.2f})"])
     return Table([["Order of the eleven", "Correlation with the paper's"], *rows])
 
 

@@ -70,6 +70,11 @@ def equal_width_bins(confidence: np.ndarray, num_bins: int) -> np.ndarray:
     return ((confidence - EDGE_TOLERANCE) * num_bins).astype(np.intp)
 
 
+def occupied_bins(confidence: np.ndarray, num_bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """The bins that have rows, in order, and each row's place among them."""
+    return np.unique(equal_width_bins(confidence, num_bins), return_inverse=True)
+
+
 def ece(
     confidence: np.ndarray, correct: np.ndarray, num_bins: int, shares: np.ndarray | None = None
 ) -> float:
@@ -128,7 +133,7 @@ def chance_gaps(confidence: np.ndarray, num_bins: int, design_effect: float) -> 
 
 def luck_of_kin(confidence: np.ndarray, correct: np.ndarray, num_bins: int, kin: np.ndarray) -> np.ndarray:
     """As `chance_gaps`, if the gaps of each `kin` are normal noise of the size that they have."""
-    _, bins = np.unique(equal_width_bins(confidence, num_bins), return_inverse=True)
+    _, bins = occupied_bins(confidence, num_bins)
     gaps = _sums_by_kin(bins, correct - confidence, kin)
     covariance = (gaps.T @ gaps).toarray()
     # Rounding can leave an eigenvalue just below 0, as there may be fewer groups than bins.

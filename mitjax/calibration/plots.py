@@ -57,7 +57,7 @@ def render(figure: Figure, image_format: str) -> bytes:
 
 def _draw_bins(upper: Axes, lower: Axes, rows: Rows, chance_gaps: Sequence[np.ndarray]) -> None:
     """Bins with few rows are joined, since their accuracy would be mostly noise."""
-    occupied, members = np.unique(bins.equal_width_bins(rows.confidence, rows.num_bins), return_inverse=True)
+    occupied, members = bins.occupied_bins(rows.confidence, rows.num_bins)
     starts = bins.joined_for_drawing(np.bincount(members))
     counts, claimed, right = (
         np.add.reduceat(np.bincount(members, values), starts)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.special import expit
 
-from mitjax.calibration.bins import equal_width_bins, joined_for_drawing
+from mitjax.calibration.bins import joined_for_drawing, occupied_bins
 from mitjax.calibration.metrics import AFTER, BEFORE, mistakes_by_rank
 from mitjax.calibration.plots import PANEL_WIDTH, add_legend
 from mitjax.calibration.predictions import Rows
@@ -30,7 +30,7 @@ def positive_reliability(stages: Mapping[str, Rows]) -> Figure:
     axis.plot([0, 1], [0, 1], color="0.35", linestyle="--", linewidth=1, label="Calibrated")
     for prefix, rows in stages.items():
         probability, style = expit(rows.log_odds), _STYLES[prefix]
-        bins = np.unique(equal_width_bins(probability, rows.num_bins), return_inverse=True)[1]
+        _, bins = occupied_bins(probability, rows.num_bins)
         points = np.digitize(bins, joined_for_drawing(np.bincount(bins))) - 1
         n = np.bincount(points)
         claimed, true = (np.bincount(points, values) / n for values in (probability, rows.labels))
